@@ -34,6 +34,7 @@ from paceline.precision.policy import Precision
 from paceline.runtime import process, sagemaker
 from paceline.strategies.base import StrategyOptions
 from paceline.strategies.compilation import TorchDynamoPlugin
+from paceline.strategies.ddp import DistributedDataParallelKwargs, resolve_shard_optimizer
 from paceline.strategies.registry import select_strategy
 
 
@@ -60,6 +61,7 @@ class Accelerator(Preparing, Stepping, Communicating, Checkpointing, Tracking, P
         global_batch_size: Samples per optimizer step, over all processes. The result is then the same on any number.
         scheduler_unit: `"step"` advances a prepared scheduler once per optimizer step, `"process"` once per process.
         fast_path: False turns off fused optimizer kernels and DDP's bucket views.
+        shard_optimizer: Under DDP, each process keeps and updates only its share of the optimizers' state.
         checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps.
         fp8_config: The FP8 backend and its options.
         kwarg_handlers: Another spelling of `kwargs_handlers`.
@@ -92,6 +94,7 @@ class Accelerator(Preparing, Stepping, Communicating, Checkpointing, Tracking, P
         global_batch_size: int | None = None,
         scheduler_unit: str | None = None,
         fast_path: bool | None = None,
+        shard_optimizer: bool | None = None,
         checkpoint_every: int | None = None,
         fp8_config: Mapping[str, Any] | None = None,
         kwarg_handlers: Sequence[KwargsHandler] | None = None,
@@ -120,6 +123,8 @@ class Accelerator(Preparing, Stepping, Communicating, Checkpointing, Tracking, P
 
         options.handlers = _checked_handlers([*(kwargs_handlers or ()), *(kwarg_handlers or ())])
         options.fast_path = settings.FAST_PATH.resolve(fast_path).value
+        ddp_handler = options.handler(DistributedDataParallelKwargs)
+        options.shard_optimizer = resolve_shard_optimizer(shard_optimizer, ddp_handler)
         joined = process.join(cpu, **_group_options(options.handler(InitProcessGroupKwargs)))
         self._take_place(joined)
         precision = Precision(mode, self.device, options.handlers, fp8_config)

@@ -27,10 +27,13 @@ class LocalSGD:
         if enabled and (not isinstance(local_sgd_steps, int) or local_sgd_steps < 1):
             raise SettingError(f"local_sgd_steps is {local_sgd_steps!r}, but it must be a whole number of at least 1.")
         if enabled and accelerator._loop.is_exact:
-            setting = accelerator._loop.global_batch_size
+            setting: object = accelerator._loop.global_batch_size
             raise conflict("LocalSGD, whose result depends on the processes,", setting, "Use one or the other.")
         if enabled and self._strategy.state_layout != "replicated":
             raise UnsupportedError("LocalSGD needs the whole model on every process. Use it without sharding.")
+        if enabled and self._strategy.shards_optimizer:
+            setting = self._strategy.options.shard_optimizer
+            raise conflict("LocalSGD, where every process updates all weights,", setting, "Use one or the other.")
         self.model = model
         self.local_sgd_steps = local_sgd_steps
         self.enabled = enabled and accelerator.use_distributed

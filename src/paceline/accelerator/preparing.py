@@ -171,6 +171,7 @@ class Preparing(Loading):
             )
         if strategy.is_prepared(model):
             strategy.refresh_precision(bare)
+            strategy.adopt_model(model, [*optimizers, *self._optimizers])
         else:
             may_move = check_placement(bare, strategy, evaluation_mode)
             was_compiled = is_compiled_module(model)

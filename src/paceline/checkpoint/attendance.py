@@ -30,8 +30,12 @@ _TOGETHER = "together"
 _registers: weakref.WeakKeyDictionary[Any, _Register] = weakref.WeakKeyDictionary()
 
 
-def everyone_attends(world: Group, operation: str, name: str, step: int) -> bool:
-    """False if the main process goes ahead alone, or has done so. All that ask get the same answer."""
+def everyone_attends(world: Group, operation: str, name: str, step: int, is_patient: bool = False) -> bool:
+    """False if the main process goes ahead alone, or has done so. All that ask get the same answer.
+
+    Args:
+        is_patient: Wait long from the first call on, because the main process can do nothing alone.
+    """
     if world.size == 1:
         return True
     assert world.host_channel is not None
@@ -42,7 +46,7 @@ def everyone_attends(world: Group, operation: str, name: str, step: int) -> bool
     # Tells a process that names another folder, such as a temporary one of its own, not to wait for the main one.
     left_key = register.next_key(f"paceline/left/{line}/{step}")
     if world.rank == 0:
-        is_together = register.decide(store, topic, f"alone at {step}", world.size - 1, line)
+        is_together = register.decide(store, topic, f"alone at {step}", world.size - 1, line, is_patient)
         if not is_together:
             store.set(left_key, name)
         return is_together
@@ -56,10 +60,12 @@ class _Register:
         self._calls: Counter[str] = Counter()
         self._latest_key_at: dict[str, str] = {}
 
-    def decide(self, store: Any, topic: str, alone: str, others: int, line: str) -> bool:
+    def decide(self, store: Any, topic: str, alone: str, others: int, line: str, is_patient: bool) -> bool:
         key = self.next_key(topic)
         earlier, self._latest_key_at[line] = self._latest_key_at.get(line), key
-        if earlier is None:
+        if is_patient:
+            patience = LATER_WAIT
+        elif earlier is None:
             patience = FIRST_WAIT
         elif store.add(f"{earlier}/arrived", 0) < others:
             patience = 0.0

@@ -14,6 +14,7 @@ from paceline.checkpoint.run import bare
 from paceline.checkpoint.serialization import identity
 from paceline.checkpoint.stored import Stored
 from paceline.optim.optimizer import AcceleratedOptimizer
+from paceline.optim.shares.share import share_of
 from paceline.runtime import xla
 from paceline.strategies.wrappers import without_compile_prefix
 
@@ -76,7 +77,10 @@ def fit_optimizer(optimizer: AcceleratedOptimizer, stored: Stored) -> Apply:
             return torch.zeros_like(parameter, dtype=saved.dtype)
         return sharded.replicated_beside(parameter, saved) if saved.ndim else None
 
-    is_sharded = any(map(sharded.is_dtensor, optimizer.parameters()))
+    share = share_of(optimizer)
+    if share is not None:
+        stored.outline = share.own_part(stored.outline)
+    is_sharded = share is not None or any(map(sharded.is_dtensor, optimizer.parameters()))
     return lambda: optimizer.load_state_dict(stored.laid_out(destination if is_sharded else None))
 
 

@@ -192,7 +192,8 @@ class Loader:
         if self._has(names.sharded(name)):
             return self._stored(names.sharded(name))
         self._require(name, purpose)
-        return self._stored(name, name.startswith("optimizer") and bool(self._run.sharded_models()))
+        is_divided = bool(self._run.sharded_models()) or self._run.has_shares()
+        return self._stored(name, name.startswith("optimizer") and is_divided)
 
     def _require(self, name: str, purpose: str) -> None:
         if not self._has(name):

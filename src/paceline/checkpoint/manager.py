@@ -128,8 +128,14 @@ class Checkpoints:
     def _attending(self, operation: str, folder: Folder) -> Group:
         """All processes, or this one alone."""
         run = self.run
-        if run.needs_everyone() or everyone_attends(run.world, operation, folder.name, run.loop.steps):
+        saves_shares = operation == "save_state" and run.has_shares()
+        if run.needs_everyone() or everyone_attends(run.world, operation, folder.name, run.loop.steps, saves_shares):
             return run.world
+        if saves_shares:
+            raise UsageError(
+                "With shard_optimizer, each process holds a part of the optimizer's state, and not all called "
+                f"save_state with {folder}. Nothing was saved. Call it on every process, with the same folder."
+            )
         if operation == "save_state":
             self._warnings.once(
                 "alone",

@@ -15,6 +15,7 @@ from paceline.checkpoint.sharded import is_dtensor
 from paceline.loop.seeds import LoaderSeeds
 from paceline.loop.training import TrainingLoop
 from paceline.optim.optimizer import AcceleratedOptimizer
+from paceline.optim.shares.share import share_of
 from paceline.runtime.group import Group
 from paceline.strategies.wrappers import extract_model_from_parallel
 
@@ -76,10 +77,14 @@ class Run:
             materialise(model, self.loop.strategy.process.device)
 
     def needs_everyone(self) -> bool:
-        """Whether some state is spread over the processes."""
-        optimizers = self.loop.prepared.optimizers
+        """Whether saving and loading both need all processes."""
+        optimizers = [each for each in self.loop.prepared.optimizers if share_of(each) is None]
         has_zero = any(hasattr(each.optimizer, "consolidate_state_dict") for each in optimizers)
         return has_zero or bool(self.engines() or self.sharded_models())
+
+    def has_shares(self) -> bool:
+        """Whether `shard_optimizer` has divided an optimizer. Saving then needs all processes."""
+        return any(map(share_of, self.loop.prepared.optimizers))
 
     def whole_models(self) -> list[nn.Module]:
         """Models that every process has in full. Only these can be left to a hook, which may act on one process."""

@@ -20,6 +20,8 @@ from paceline.checkpoint.transaction import Transaction
 from paceline.core.errors import UnsupportedError
 from paceline.core.nested import tensors_in
 from paceline.optim.optimizer import AcceleratedOptimizer
+from paceline.optim.shares.joining import whole_outline
+from paceline.optim.shares.share import Share, share_of
 from paceline.runtime import process, xla
 from paceline.runtime.group import Group
 from paceline.strategies.wrappers import extract_model_from_parallel, without_compile_prefix
@@ -71,7 +73,7 @@ class Collector:
 
     def collect(self, engine_options: dict[str, Any]) -> Contents:
         run, transaction = self._run, self._transaction
-        if run.engines() or run.sharded_models():
+        if run.engines() or run.sharded_models() or run.has_shares():
             transaction.require_room_for_shards()
         if engine_options and not run.engines():
             process.warn(f"save_state does not use {', '.join(engine_options)}: such options are for DeepSpeed.")
@@ -112,7 +114,10 @@ class Collector:
         for index, model in run.sharded_models().items():
             self._add_sharded(names.sharded_model(index), "model", without_compile_prefix(bare(model).state_dict()))
         for index, optimizer in enumerate(run.optimizers()):
-            self._add(names.optimizer(index), self._state_of(optimizer))
+            if (share := share_of(optimizer)) is not None:
+                self._add_share(names.optimizer(index), optimizer, share)
+            else:
+                self._add(names.optimizer(index), self._state_of(optimizer))
         for index, scheduler in enumerate(run.loop.prepared.schedulers):
             self._add(names.scheduler(index), scheduler.state_dict())
         for index, each in enumerate(run.custom):
@@ -139,6 +144,17 @@ class Collector:
                 )
         return optimizer.state_dict()
 
+    def _add_share(self, name: str, optimizer: AcceleratedOptimizer, share: Share) -> None:
+        """Each process writes the tensors that it has, and the structure describes those of all."""
+        own = share.contribution()
+        if optimizer.fusion is not None:
+            optimizer.fusion.hide_in(own)
+        whole = {**own, "state": whole_outline(own["state"], self._group)}
+        if tensors_in(whole["state"]):
+            self._add_sharded(names.sharded(name), "state", own, whole["state"])
+        else:
+            self._add(name, whole)
+
     def _add_weights(self, index: int, state: dict[str, Any]) -> None:
         require_materialised(state)
         if self._safe_serialization and serialization.unfit_for_safetensors(state) is None:
@@ -152,9 +168,11 @@ class Collector:
         elif self._transaction.is_keeper:
             self._contents.states[name] = state
 
-    def _add_sharded(self, folder: str, root: str, state: Any) -> None:
+    def _add_sharded(self, folder: str, root: str, state: Any, all_shares: Any = None) -> None:
         self._transaction.require_room_for_shards()
         structure, self._contents.plans[folder], self._contents.parts[folder] = sharded.split(root, state)
+        if all_shares is not None:
+            structure["state"] = all_shares
         if self._transaction.is_keeper:
             self._contents.finished[f"{folder}/{names.STRUCTURE}"] = _serialised(structure)
 

@@ -15,7 +15,7 @@ from paceline.core.errors import SettingError, UnsupportedError
 from paceline.core.settings import Given, Resolved, Setting, all_settings, conflict, export, machines, platforms
 from paceline.core.settings import launching as launch
 from paceline.core.settings.fp8 import choose_fp8
-from paceline.core.settings.sharding import USE_DEEPSPEED, USE_FSDP
+from paceline.core.settings.sharding import SHARD_OPTIMIZER, USE_DEEPSPEED, USE_FSDP
 from paceline.core.settings.stalls import END_ON_STALL, STALL_TIMEOUT
 from paceline.core.settings.training import CPU, GLOBAL_BATCH_SIZE, GRADIENT_ACCUMULATION_STEPS, MIXED_PRECISION
 from paceline.launch import hardware
@@ -226,6 +226,9 @@ def _export(job: Job, neighbours: int) -> None:
         raise conflict(job[GRADIENT_ACCUMULATION_STEPS], job[GLOBAL_BATCH_SIZE], "Keep one of them.")
     if job[USE_FSDP].value and job[USE_DEEPSPEED].value:
         raise conflict(job[USE_FSDP], job[USE_DEEPSPEED], "Keep one of them.")
+    for engine in (USE_FSDP, USE_DEEPSPEED):
+        if job[SHARD_OPTIMIZER].value and job[engine].value:
+            raise conflict(job[SHARD_OPTIMIZER], job[engine], "Keep one of them: both divide the optimizer's state.")
     if job[END_ON_STALL].value and not job[STALL_TIMEOUT].value:
         raise conflict(job[END_ON_STALL], job[STALL_TIMEOUT], "A timeout of 0 turns the stall watch off.")
     job.settings[MIXED_PRECISION] = choose_fp8(job.settings).mode

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from paceline.optim.shares.share import share_of
+
 _FULL = (torch.float32, torch.float64)
 _ANY = (*_FULL, torch.float16, torch.bfloat16)
 # Exact types only: a subclass may have its own step. Fused SGD on the CPU skips most of a 16-bit tensor.
@@ -105,7 +107,9 @@ class Fusion:
             if gradient.is_sparse or gradient.dtype != parameter.dtype or not _has_same_layout(gradient, parameter):
                 return False
             if needs_momentum and self._optimizer.state.get(parameter, {}).get("momentum_buffer") is None:
-                return False
+                share = share_of(self._optimizer)
+                if share is None or not share.is_foreign(parameter):
+                    return False
         return True
 
 

@@ -116,6 +116,11 @@ class AcceleratedOptimizer(Optimizer):
             self.fusion.hide_in(state_dict)
         return state_dict
 
+    def consolidate_state_dict(self, to: int | None = 0) -> None:
+        """Under `shard_optimizer`, let `state_dict` work on rank `to`, or on all for None. Every process must call."""
+        if hasattr(self.optimizer, "consolidate_state_dict"):
+            self.optimizer.consolidate_state_dict(to)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._withdraw_fusion()
         self.optimizer.load_state_dict(state_dict)

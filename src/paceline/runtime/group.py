@@ -109,6 +109,13 @@ class Group:
             _copy_back(tensor, travelling)
         return tensor
 
+    def start_broadcast(self, tensor: torch.Tensor, source: int) -> dist.Work:
+        """Begin a `broadcast` of a tensor that fills one block of memory, and is laid out alike on all."""
+        channel = self.host_channel if tensor.is_cpu else self.device_channel
+        with self._entering(f"broadcast from {source}"):
+            work: dist.Work = dist.broadcast(_as_bytes(tensor.detach()), group=channel, group_src=source, async_op=True)
+        return work
+
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every process's tensor, stacked in rank order. The shapes must be equal."""
         travelling, channel = self._route(tensor)

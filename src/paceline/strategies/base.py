@@ -38,13 +38,15 @@ class Strategy:
 
     Attributes:
         keeps_gradients_local: While synchronisation is skipped, everything accumulated so far is in `.grad`.
-        state_layout: `replicated` if every process holds all weights and optimizer state, `dtensor` if they are
-            DTensors, `engine` if another library holds them and saves them through `save_engine`.
+        state_layout: `replicated` if every process holds all weights, `dtensor` if they are DTensors, `engine` if
+            another library holds them and saves them through `save_engine`.
+        shards_optimizer: The weights are replicated, but each has one process that updates it for all.
     """
 
     distributed_type = DistributedType.NO
     keeps_gradients_local = True
     state_layout: Literal["replicated", "dtensor", "engine"] = "replicated"
+    shards_optimizer = False
 
     def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
         self.process = process
@@ -74,6 +76,9 @@ class Strategy:
     def is_prepared(self, model: nn.Module) -> bool:
         """Whether this is a wrapper that must not be wrapped again."""
         return False
+
+    def adopt_model(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """A model has come to `prepare` in its wrapper."""
 
     def refresh_precision(self, model: nn.Module) -> None:
         """Give this Accelerator's precision to a model that was prepared before."""

@@ -15,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from paceline.core.enums import DDPCommunicationHookType
 from paceline.core.errors import SettingError
 from paceline.core.options import KwargsHandler
-from paceline.core.settings import conflict
+from paceline.core.settings import Given, Resolved, conflict
 from paceline.core.settings.parsers import choice
+from paceline.core.settings.sharding import SHARD_OPTIMIZER
 from paceline.optim.optimizer import AcceleratedOptimizer
 from paceline.precision.policy import Precision
 from paceline.runtime.devices import distributed_type_for
@@ -39,6 +40,7 @@ class DistributedDataParallelKwargs(KwargsHandler):
         comm_hook: Compress gradients before they are sent.
         comm_wrapper: Run that hook in fp16 or bf16.
         comm_state_option: Arguments of `PowerSGDState`.
+        shard_optimizer: The `Accelerator`'s argument of that name.
     """
 
     dim: int = 0
@@ -51,9 +53,11 @@ class DistributedDataParallelKwargs(KwargsHandler):
     comm_hook: DDPCommunicationHookType = DDPCommunicationHookType.NO
     comm_wrapper: DDPCommunicationHookType = DDPCommunicationHookType.NO
     comm_state_option: dict[str, Any] = field(default_factory=dict)
+    shard_optimizer: bool | None = field(default=None, kw_only=True)
 
     def to_dict(self, ignore_keys: Sequence[str] = _HOOK_FIELDS) -> dict[str, Any]:
-        return {name: value for name, value in super().to_dict().items() if name not in ignore_keys}
+        ignored = {*ignore_keys, "shard_optimizer"}
+        return {name: value for name, value in super().to_dict().items() if name not in ignored}
 
     def __post_init__(self) -> None:
         self._hooks()
@@ -73,6 +77,16 @@ class DistributedDataParallelKwargs(KwargsHandler):
         if self.comm_state_option and hook not in LOW_RANK:
             raise SettingError(f"comm_state_option is for PowerSGD, but comm_hook is {hook}. Remove it.")
         return hook, wrapper
+
+
+def resolve_shard_optimizer(argument: bool | None, handler: DistributedDataParallelKwargs | None) -> Resolved[bool]:
+    resolved = SHARD_OPTIMIZER.resolve(argument)
+    if handler is None or handler.shard_optimizer is None:
+        return resolved
+    of_handler = SHARD_OPTIMIZER.read(Given(handler.shard_optimizer, "set in DistributedDataParallelKwargs"))
+    if argument is not None and resolved.value != of_handler.value:
+        raise conflict(resolved, of_handler, "Pass one of them.")
+    return of_handler
 
 
 def _hook_named(option: str, value: object, names: list[str]) -> DDPCommunicationHookType:
@@ -99,6 +113,11 @@ class DataParallel(Strategy):
         if self.precision.reduces_in_8_bits and handler.compresses():
             level = f"the FP8 level {self.precision.level}, which sends gradients in 8 bits"
             raise conflict("A communication hook", level, "Remove the hook, or use the FP8 backend AO.")
+        if (
+            handler.shard_optimizer is not None
+            and resolve_shard_optimizer(None, handler).value != self.shards_optimizer
+        ):
+            raise SettingError("shard_optimizer was changed after the Accelerator was made. Pass it to Accelerator().")
         arguments = handler.to_kwargs()
         chooses_views = self.options.fast_path and not handler.was_chosen("gradient_as_bucket_view")
         if chooses_views:
@@ -120,7 +139,7 @@ class DataParallel(Strategy):
         return wrapped
 
     def is_prepared(self, model: nn.Module) -> bool:
-        return _wrapper_of(model) is not None
+        return wrapper_of(model) is not None
 
     def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
         if not self._copies.is_active:
@@ -131,7 +150,7 @@ class DataParallel(Strategy):
         self._copies.after_backward(parameter for each in synced for parameter in each.parameters())
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[Any]:
-        wrapper = _wrapper_of(model)
+        wrapper = wrapper_of(model)
         return nullcontext() if wrapper is None else wrapper.no_sync()
 
     def sync_next_backward(self, model: nn.Module) -> AbstractContextManager[Any]:
@@ -141,7 +160,7 @@ class DataParallel(Strategy):
         from torch.distributed.algorithms.join import Join
 
         bare = [each.optimizer if isinstance(each, AcceleratedOptimizer) else each for each in joinables]
-        return Join([_wrapper_of(each) or each for each in bare])  # type: ignore[misc]
+        return Join([wrapper_of(each) or each for each in bare])  # type: ignore[misc]
 
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
         self._copies.note_step()
@@ -155,7 +174,7 @@ class DataParallel(Strategy):
 @contextmanager
 def trigger_sync_in_backward(model: nn.Module) -> Iterator[None]:
     """Average gradients in this block's backward, although its forward ran under `no_sync`."""
-    wrapper = _wrapper_of(model)
+    wrapper = wrapper_of(model)
     if wrapper is None:
         yield
         return
@@ -168,7 +187,7 @@ def trigger_sync_in_backward(model: nn.Module) -> Iterator[None]:
         wrapper.require_backward_grad_sync = before
 
 
-def _wrapper_of(model: Any) -> DistributedDataParallel | None:
+def wrapper_of(model: Any) -> DistributedDataParallel | None:
     if isinstance(model, DistributedDataParallel):
         return model
-    return _wrapper_of(model.get_submodule("_orig_mod")) if is_compiled_module(model) else None
+    return wrapper_of(model.get_submodule("_orig_mod")) if is_compiled_module(model) else None

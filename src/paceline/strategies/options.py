@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from paceline.core.errors import SettingError, UnsupportedError
 from paceline.core.options import GradientAccumulationPlugin, KwargsHandler, find_handler
 from paceline.core.settings import Resolved, conflict
-from paceline.core.settings.sharding import USE_DEEPSPEED
+from paceline.core.settings.sharding import SHARD_OPTIMIZER, USE_DEEPSPEED
 from paceline.strategies.layout import ParallelismConfig, layout_from_settings
 from paceline.strategies.sharded.plugin import FullyShardedDataParallelPlugin, announce_fsdp, fsdp_from_settings
 from paceline.strategies.zero.plugin import DeepSpeedPlugin
@@ -32,6 +32,7 @@ class StrategyOptions:
     deepspeed_plugins: DeepSpeedPlugin | dict[str, DeepSpeedPlugin] | None = None
     deepspeed_plugin: DeepSpeedPlugin | None = None
     parallelism_config: ParallelismConfig | None = None
+    shard_optimizer: Resolved[bool] = field(default_factory=SHARD_OPTIMIZER.resolve)
 
     @classmethod
     def from_plugins(

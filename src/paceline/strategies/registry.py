@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from paceline.core.errors import SettingError
+from paceline.core.settings import conflict
 from paceline.precision.policy import Precision
 from paceline.runtime.process import Process
 from paceline.strategies.base import Strategy, StrategyOptions
@@ -10,6 +11,8 @@ from paceline.strategies.ddp import DataParallel
 
 
 def select_strategy(process: Process, precision: Precision, options: StrategyOptions) -> Strategy:
+    if options.shard_optimizer.value:
+        _require_plain_ddp(process, options)
     if process.device.type == "xla":
         from paceline.strategies.xla import Xla
 
@@ -27,4 +30,22 @@ def select_strategy(process: Process, precision: Precision, options: StrategyOpt
         from paceline.strategies.sharded.strategy import Sharded
 
         return Sharded(process, precision, options)
+    if options.shard_optimizer.value and process.place.size > 1:
+        from paceline.strategies.sharded_optimizer import ShardedOptimizer
+
+        return ShardedOptimizer(process, precision, options)
     return (DataParallel if process.place.size > 1 else Strategy)(process, precision, options)
+
+
+def _require_plain_ddp(process: Process, options: StrategyOptions) -> None:
+    layout = options.parallelism_config
+    others = {
+        "XLA": process.device.type == "xla",
+        "DeepSpeed": options.deepspeed_plugin is not None,
+        "FSDP": options.fsdp_plugin is not None,
+        "tensor parallelism": layout is not None and layout.tp_enabled,
+    }
+    for name, is_used in others.items():
+        if is_used:
+            cure = "It is an option of DDP: remove it. FSDP and ZeRO divide the optimizer's state themselves."
+            raise conflict(options.shard_optimizer, name, cure)

@@ -11,3 +11,12 @@ USE_FSDP = Setting(
 USE_DEEPSPEED = Setting(
     "use_deepspeed", boolean, False, "Train with DeepSpeed.", "Sharding", env="ACCELERATE_USE_DEEPSPEED", switch=True
 )
+SHARD_OPTIMIZER = Setting(
+    "shard_optimizer",
+    boolean,
+    False,
+    "Under DDP, let each process keep and update only its share of the optimizer's state.",
+    "Sharding",
+    env="PACELINE_SHARD_OPTIMIZER",
+    switch=True,
+)

@@ -1,0 +1,38 @@
+"""Checking that the processes have the same gradients, since only the owner's are used."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from paceline.core.errors import UsageError
+from paceline.runtime.group import Group
+
+_TOLERANCE = 1e-3  # Unlike machines may round a norm differently.
+
+
+def require_same_gradients(parameters: Sequence[torch.Tensor], group: Group) -> None:
+    """Compares norms. It waits for the device, so it is not for every step. All processes call."""
+    first, *others = group.exchange("optimizer.step", [_norm(each.grad) for each in parameters])
+    for rank, norms in enumerate(others, start=1):
+        if len(norms) != len(first) or not all(map(_is_close, first, norms)):
+            raise UsageError(
+                f"Ranks 0 and {rank} have different gradients, and with shard_optimizer one process updates each "
+                "weight for all. Nothing was updated. Run the last forward and backward pass before optimizer.step() "
+                "through the model that prepare() returned and outside no_sync, or remove shard_optimizer."
+            )
+
+
+def _norm(gradient: torch.Tensor | None) -> float | None:
+    if gradient is None:
+        return None
+    values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
+    return float(torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32)))
+
+
+def _is_close(first: float | None, second: float | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return math.isclose(first, second, rel_tol=_TOLERANCE) or not (math.isfinite(first) or math.isfinite(second))
