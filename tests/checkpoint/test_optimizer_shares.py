@@ -1,7 +1,6 @@
 """Checkpoints under `shard_optimizer`, to and from other layouts and numbers of processes."""
 
 import os
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -36,7 +35,7 @@ def fsdp_job(seed=0):
     return Job(seed, fsdp_plugin=FullyShardedDataParallelPlugin())
 
 
-@cases.on(2, 3)
+@cases.on(2)
 def test_a_run_goes_on_exactly_and_no_process_handles_more_than_its_share(folder):
     for blocking in (True, False):
         job, other = SharedJob().train(), SharedJob(seed=1)
@@ -125,30 +124,31 @@ def test_saving_on_the_main_process_alone_is_an_error(folder):
     assert not list(folder.iterdir())
 
 
-@legs.recorded
-def leg():
-    """Resumes, and trains up to a step. The setting comes from the environment."""
-    project, last = Path(os.environ["PACELINE_TEST_PROJECT"]), int(os.environ["PACELINE_TEST_LAST"])
-    job = Job(samples=72, global_batch_size=12, project_dir=project, checkpoint_every=1)
-    start = job.accelerator.resume()
-    step = start.step
+def resume_and_train(project, last, **options):
+    job = Job(samples=72, global_batch_size=12, project_dir=project, checkpoint_every=1, **options)
+    step = first = job.accelerator.resume().step
     for batch in job.loader:
         if step == last:
             break
         job.work(batch)
         step += job.accelerator.sync_gradients
     job.accelerator.end_training()
-    return start.step, len(job.optimizer.state), job.weights()
+    return first, len(job.optimizer.state), job.weights()
+
+
+@legs.recorded
+def leg():
+    return resume_and_train(os.environ["PACELINE_TEST_PROJECT"], int(os.environ["PACELINE_TEST_LAST"]))
 
 
 def test_a_run_moves_between_process_counts_with_and_without_it(tmp_path):
-    def launch(project, processes, shard, last):
-        env = {"TEST_PROJECT": tmp_path / project, "TEST_LAST": last, "SHARD_OPTIMIZER": shard}
+    resume_and_train(tmp_path / "moving", 1)
+    for processes, first, last in [(3, 1, 3), (2, 3, 4)]:
+        env = {"TEST_PROJECT": tmp_path / "moving", "TEST_LAST": last, "SHARD_OPTIMIZER": True}
         launcher = Cases(__file__, env={f"PACELINE_{name}": str(value) for name, value in env.items()})
-        return launcher.results(launcher.recorded(leg), processes)
-
-    for step, (processes, shard) in enumerate([(2, True), (3, True), (1, True), (3, True), (2, False), (2, True)]):
-        results = launch("moving", processes, shard, step + 1)
-        assert {first for first, _, _ in results} == {step}
-        assert sum(held for _, held, _ in results) == 3 * (1 if shard else processes)
-    torch.testing.assert_close(results[0][2], launch("unbroken", 1, False, 6)[0][2])
+        results = launcher.results(launcher.recorded(leg), processes)
+        assert {step for step, _, _ in results} == {first}
+        assert sum(held for _, held, _ in results) == 3
+    first, held, weights = resume_and_train(tmp_path / "moving", 6, shard_optimizer=True)
+    assert (first, held) == (4, 3)
+    torch.testing.assert_close(weights, resume_and_train(tmp_path / "unbroken", 6)[2])

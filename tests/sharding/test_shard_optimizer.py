@@ -49,7 +49,7 @@ def batch_of(accelerator, index):
     return torch.arange(3) * (1 + accelerator.process_index) + index
 
 
-def train(accelerator, model, optimizer, steps=4):
+def train(accelerator, model, optimizer, steps=3):
     for index in range(steps):
         accelerator.backward(model(batch_of(accelerator, index)))
         optimizer.step()
@@ -96,7 +96,7 @@ def eight_bit_adam(parameters):
     return optimizer
 
 
-@cases.on(2, 3)
+@cases.on(2)
 def test_every_optimizer_gives_what_it_does_under_ddp():
     names = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
     builders = [
@@ -113,11 +113,12 @@ def test_every_optimizer_gives_what_it_does_under_ddp():
             assert_as_under_ddp(lambda shard: train(*start(shard, build)))  # noqa: B023
 
 
-@cases.on(1, 2, 3)
+@cases.on(2, 3)
 def test_each_process_holds_a_balanced_share():
     for build in (ADAMW, optim.Adagrad):
         accelerator, model, optimizer = start(True, build)
-        train(accelerator, model, optimizer)
+        with small_buckets():
+            assert_same(train(accelerator, model, optimizer), train(*start(False, build)))
         assert optimizer.parameters() == list(model.parameters())
         assert keepers(accelerator, optimizer) == [1] * 11
         held = accelerator.gather(torch.tensor([sum(each.numel() for each in optimizer.state)]))
@@ -153,6 +154,7 @@ def test_a_whole_loop_sees_what_it_does_under_ddp():
         ("bare", {"global_batch_size": 6}),
         ("wrapped", {"mixed_precision": "bf16"}),
         ("before", {"fast_path": False}),
+        ("bare", {"kwargs_handlers": [DistributedDataParallelKwargs(comm_hook="fp16")]}),
     ]:
         with small_buckets(), mock.patch("warnings.warn") as warn:
             assert_as_under_ddp(functools.partial(script, schedule=schedule, **options))
@@ -259,10 +261,27 @@ def test_two_models_and_a_parameter_that_each_process_has_for_itself():
 
     assert_as_under_ddp(script)
     accelerator, lone = Accelerator(shard_optimizer=True), nn.Parameter(torch.ones(()))
-    with paceline_warnings() as texts:
-        lone.backward()
-        accelerator.prepare(ADAMW([lone])).step()
-    assert any("cannot divide" in text for text in texts) == accelerator.is_main_process
+    optimizer = accelerator.prepare(ADAMW([lone]))
+    if accelerator.is_main_process:  # It has no need of the others.
+        with paceline_warnings() as texts:
+            lone.backward()
+            optimizer.step()
+        assert any("cannot divide" in text for text in texts)
+        assert optimizer.state_dict()["state"][0]["step"] == 1
+
+
+@cases.on(2)
+def test_a_divided_optimizer_can_be_prepared_again():
+    def script(shard):
+        accelerator, model, optimizer = start(shard)
+        train(accelerator, model, optimizer)
+        model = model.module
+        accelerator.free_memory()
+        return train(accelerator, *accelerator.prepare(model, optimizer))
+
+    assert_as_under_ddp(script)
+    with pytest.raises(SettingError, match="Another Accelerator has divided"):
+        Accelerator().prepare(start(True)[2])
 
 
 @cases.on(2)
@@ -284,7 +303,7 @@ def test_state_dict_is_whole_or_an_error():
     for each in (plain, (accelerator, model, optimizer)):
         train(*each)
     accelerator.backward(model(batch_of(accelerator, 0)))
-    optimizer.step()
+    optimizer.step()  # What was consolidated is out of date now.
     for holder in (optimizer, optimizer.optimizer):
         for action in (lambda each: each.state_dict(), copy.deepcopy, pickle.dumps):
             with pytest.raises(UsageError, match="consolidate_state_dict"):

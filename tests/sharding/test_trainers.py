@@ -1,6 +1,7 @@
 """Unmodified transformers, PEFT and TRL. The reference is the same Trainer on DDP."""
 
 import os
+from unittest import mock
 
 import deepspeed  # noqa: F401
 import pytest
@@ -205,3 +206,21 @@ def test_trainer_with_deepspeeds_sequence_parallelism(folder):
     trainer.model.lm_head.register_forward_hook(lambda _, __, logits: lengths.add(logits.shape[1]))
     assert_close(finish(trainer), reference)
     assert lengths == {4}
+
+
+@cases.on(2)
+def test_trainer_saves_and_resumes_a_divided_optimizer(folder):
+    for name in ("adamw_torch_fused", "adafactor", "adamw_bnb_8bit"):
+        place, options = folder / name, {"optim": name}
+        plain = build(place / "plain", options)
+        reference = finish(plain)
+        with mock.patch.dict(os.environ, PACELINE_SHARD_OPTIMIZER="true"):
+            trainer = build(place / "divided", options)
+            assert_close(finish(trainer), reference)
+            assert 0 < len(trainer.optimizer.state) < len(plain.optimizer.state)
+            saved = [torch.load(place / each / "checkpoint-2/optimizer.pt") for each in ("divided", "plain")]
+            torch.testing.assert_close(saved[0]["state"], saved[1]["state"], atol=0, rtol=0)
+            assert saved[0]["param_groups"] == saved[1]["param_groups"]
+            resumed = build(place / "resumed", options)
+            assert_close(finish(resumed, str(place / "divided/checkpoint-2")), reference)
+            assert len(resumed.optimizer.state) == len(trainer.optimizer.state)

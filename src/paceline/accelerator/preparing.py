@@ -17,6 +17,7 @@ from paceline.core.settings import conflict
 from paceline.loop.seeds import LoaderSeeds
 from paceline.optim.optimizer import AcceleratedOptimizer
 from paceline.optim.scheduler import AcceleratedScheduler
+from paceline.optim.shares.share import share_of
 from paceline.runtime.memory import release_memory
 from paceline.strategies.base import RunShape
 from paceline.strategies.compilation import compile_model
@@ -85,6 +86,11 @@ class Preparing(Loading):
         else:
             bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
             check_optimizer(bare, self._models)
+            if share_of(bare) is not None and not self._strategy.shards_optimizer:
+                raise SettingError(
+                    "Another Accelerator has divided this optimizer between the processes. "
+                    "Give this one shard_optimizer=True too, or build a new optimizer."
+                )
             prepared = self._strategy.prepare_optimizer(bare, self._places(device_placement))
             prepared.control = self._loop
         if prepared not in self._optimizers:

@@ -15,7 +15,7 @@ _TOLERANCE = 1e-3  # Unlike machines may round a norm differently.
 
 def require_same_gradients(parameters: Sequence[torch.Tensor], group: Group) -> None:
     """Compares norms. It waits for the device, so it is not for every step. All processes call."""
-    first, *others = group.exchange("optimizer.step", [_norm(each.grad) for each in parameters])
+    first, *others = group.exchange("optimizer.step", _norms(parameters))
     for rank, norms in enumerate(others, start=1):
         if len(norms) != len(first) or not all(map(_is_close, first, norms)):
             raise UsageError(
@@ -25,11 +25,16 @@ def require_same_gradients(parameters: Sequence[torch.Tensor], group: Group) -> 
             )
 
 
-def _norm(gradient: torch.Tensor | None) -> float | None:
-    if gradient is None:
-        return None
+def _norms(parameters: Sequence[torch.Tensor]) -> list[float | None]:
+    found = [_norm(each.grad).to(parameters[0].device) for each in parameters if each.grad is not None]
+    values = iter(torch.stack(found).tolist() if found else ())
+    return [None if each.grad is None else next(values) for each in parameters]
+
+
+def _norm(gradient: torch.Tensor) -> torch.Tensor:
     values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
-    return float(torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32)))
+    norm: torch.Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    return norm
 
 
 def _is_close(first: float | None, second: float | None) -> bool:

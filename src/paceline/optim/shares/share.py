@@ -54,6 +54,7 @@ class Share:
         self._optimizer = optimizer
         self._delivery: Delivery | None = None
         self._steps = 0
+        self._warnings = process.Warnings()
         self._gathered: dict[Any, Any] | None = None
         self._works_in_parts = rule.is_torchs(optimizer)
         self._bare_step = _without_hooks(type(optimizer).step)  # They are to run once, and to see every gradient.
@@ -118,14 +119,15 @@ class Share:
         self.deal()
         parameters = list(dict.fromkeys(self._parameters()))
         gradients = {each: each.grad for each in parameters if each.grad is not None}
-        if self._steps < _CHECKED_STEPS or self.replicas.may_differ():
+        if self.owners and (self._steps < _CHECKED_STEPS or self.replicas.may_differ()):
             agreement.require_same_gradients([each for each in parameters if each in self.owners], self.group)
-        if not self._steps and gradients and not self.owners:
-            process.warn(
+            self._steps += any(each in self.owners for each in gradients)
+        elif gradients and not self.owners:
+            self._warnings.once(
+                "undivided",
                 f"shard_optimizer cannot divide this {type(self._optimizer).__name__}, so every process keeps all of "
-                "its state: none of its parameters is trained under DDP. Pass their model to prepare()."
+                "its state: none of its parameters is trained under DDP. Pass their model to prepare().",
             )
-        self._steps += 1
         try:
             for parameter in gradients:
                 parameter.grad = None
@@ -173,11 +175,14 @@ class Share:
         self.gather(to in (None, self.group.rank))
 
     def _whole_state_dict(self) -> dict[str, Any]:
+        if not self.owners:
+            return type(self._optimizer).state_dict(self._optimizer)
         if self._gathered is None:
             raise UsageError(
                 f"With shard_optimizer, rank {self.group.rank} has only its share of the optimizer's state. Save with "
                 "accelerator.save_state, or first call optimizer.consolidate_state_dict() on every process. That "
-                "brings the whole to rank 0, or with to=None to all, until the next step."
+                "brings the whole to rank 0, or with to=None to all, until the next step. For the learning rate, "
+                "read optimizer.param_groups."
             )
         return {**self.contribution(), "state": dict(self._gathered)}
 
