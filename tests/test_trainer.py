@@ -102,3 +102,18 @@ def test_trainer_trains_evaluates_and_resumes_with_accelerates_numbers(case, pro
 def test_a_resumed_trainer_ends_where_an_unbroken_one_does(case, processes):
     _, unbroken, resumed = cases.results(case, processes)[0]
     torch.testing.assert_close(resumed["weights"], unbroken["weights"], atol=1e-6, rtol=0)
+
+
+@cases.on(2)
+def test_auto_find_batch_size_when_memory_runs_out_on_one_process(folder):
+    def run_out_above_two(model, args, inputs):
+        if len(inputs["input_ids"]) > 2 and trainer.accelerator.is_last_process:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    options = {"max_steps": 2, "save_strategy": "no"}
+    trainer = build_trainer(folder, per_device_train_batch_size=3, auto_find_batch_size=True, **options)
+    trainer.model.register_forward_pre_hook(run_out_above_two, with_kwargs=True)
+    trainer.train()
+    weights = torch.cat([each.detach().flatten() for each in trainer.model.parameters()])
+    assert trainer.state.train_batch_size == 2 and trainer.state.global_step == 2
+    assert torch.equal(*trainer.accelerator.gather(weights[None]))

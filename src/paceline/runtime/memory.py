@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import inspect
-from collections.abc import Callable
-from datetime import timedelta
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from paceline.core.errors import UsageError
+from paceline.core.errors import PacelineError, UsageError
 from paceline.runtime import process
+from paceline.runtime.attempts import LONGEST_ATTEMPT, Attempt
 from paceline.runtime.devices import accelerator_type
 from paceline.runtime.group import Group
 
-_VOTE = "find_executable_batch_size, to agree on whether memory ran out"
-_LONGEST_ATTEMPT = timedelta(days=7)
+_VOTE = "find_executable_batch_size, to agree on the next size"
 _OUT_OF_MEMORY_SIGNS = (
     " out of memory",
     "CUDNN_STATUS_NOT_SUPPORTED",
@@ -46,8 +48,8 @@ def release_memory(*objects: Any) -> list[None]:
 
 def should_reduce_batch_size(exception: BaseException) -> bool:
     """Whether an exception means that memory ran out."""
-    if isinstance(exception, torch.OutOfMemoryError):
-        return True
+    if isinstance(exception, (torch.OutOfMemoryError, PacelineError)):
+        return isinstance(exception, torch.OutOfMemoryError)  # Paceline's errors may tell of an earlier shortage.
     return isinstance(exception, RuntimeError) and any(sign in str(exception) for sign in _OUT_OF_MEMORY_SIGNS)
 
 
@@ -59,7 +61,7 @@ def find_executable_batch_size(
     """Decorate `function(batch_size, ...)` so that it is tried with smaller batches while memory runs out.
 
     Each failure takes a tenth off the size, unless `reduce_batch_size_fn()` gives the next one. Every process must
-    call the function: if memory runs out on one, all try again, with one size.
+    call the function: if memory runs out on one, all stop at their next collective and try again with one size.
     """
     if function is None:
         return functools.partial(
@@ -75,18 +77,15 @@ def find_executable_batch_size(
             inspect.signature(function).bind(batch_size, *args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{error}. The decorator supplies the batch size: call the function without it.") from None
-        voters = _voters()
+        voters, steps = _voters(), _OptimizerSteps()
         while batch_size > 0:
             clear_device_cache(garbage_collection=True)
-            result, fits = None, True
-            try:
-                result = function(batch_size, *args, **kwargs)
-            except RuntimeError as error:
-                if not should_reduce_batch_size(error):
-                    raise
-                fits = False
-            if all(voters.exchange(_VOTE, fits)):
+            attempt = Attempt(voters, should_reduce_batch_size, f"at batch size {batch_size}")
+            with steps.counting():
+                result = attempt.run(functools.partial(function, batch_size, *args, **kwargs))
+            if not attempt.short_ranks:
                 return result
+            steps.compare(voters, attempt.news)
             smaller = reduce_batch_size_fn() if reduce_batch_size_fn else int(batch_size * 0.9)
             batch_size = min(voters.exchange(_VOTE, smaller))
         raise UsageError("Memory ran out at every batch size. Use a smaller model, shorter inputs or sharding.")
@@ -94,9 +93,40 @@ def find_executable_batch_size(
     return search
 
 
+class _OptimizerSteps:
+    """An optimizer that outlives an attempt must have taken the same steps on every process, or the replicas drift."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._uneven: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        self._count = 0
+        self._stepped.clear()
+        with register_optimizer_step_pre_hook(self._check), register_optimizer_step_post_hook(self._record):
+            yield
+
+    def compare(self, voters: Group, news: str) -> None:
+        if len(set(voters.exchange(_VOTE, self._count))) > 1:
+            self._uneven.update(dict.fromkeys(self._stepped, news))
+
+    def _check(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer in self._uneven:
+            raise UsageError(
+                f"{self._uneven[optimizer]} before a step that other ranks took, so this optimizer's state differs "
+                "between them. Make the optimizer inside the function, or pass a smaller starting_batch_size."
+            )
+
+    def _record(self, optimizer: Optimizer, *_: Any) -> None:
+        self._count += 1
+        self._stepped.add(optimizer)
+
+
 def _voters() -> Group:
     """A channel of their own, so that a vote is never mistaken for a collective that another process is stuck in."""
     if process.place().size == 1:
         return Group()
     device = process.current().world.device
-    return Group.around(torch.distributed.new_group(timeout=_LONGEST_ATTEMPT), device, _LONGEST_ATTEMPT)
+    return Group.around(torch.distributed.new_group(timeout=LONGEST_ATTEMPT), device, LONGEST_ATTEMPT)
