@@ -16,7 +16,7 @@ test-cluster: $(VENV)/.dev
 
 # These six libraries are large, so they go into a second environment that also sees the first.
 test-trackers: $(VENV)/.dev
-	$(BIN)/python -m venv $(VENV)-trackers
+	$(BIN)/python -m venv --without-pip $(VENV)-trackers
 	$(BIN)/python -c 'import site; print(*site.getsitepackages())' > "$$(echo $(VENV)-trackers/lib/*/site-packages)/dev.pth"
 	$(VENV)-trackers/bin/python -m pip install --quiet --requirement tests/tracking/requirements.txt
 	$(VENV)-trackers/bin/python -m pytest tests/tracking $(ARGS)

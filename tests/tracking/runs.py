@@ -1,12 +1,38 @@
-"""A run that is interrupted and resumed, for any tracker."""
+"""A run that is interrupted and resumed, and one with images, for any tracker."""
 
+import numpy as np
 import torch
+from PIL import Image
 
 from paceline import Accelerator, ProjectConfiguration
 from tests.harness import paceline_warnings
 from tests.toys import scalar
 
 LOSSES = [(1, 0.5), (2, 1.0), (3, 1.5), (4, 2.0)]
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+TABLE = {"columns": ["word", "score"], "data": [["a", 0.5], ["b", 1.5]]}
+
+
+def forms_of_the_image():
+    tensor = (torch.tensor(PIXELS).permute(2, 0, 1) / 255).requires_grad_()
+    return {"array": PIXELS, "floats": PIXELS / 255, "pil": Image.fromarray(PIXELS), "tensor": tensor}
+
+
+def open_tracker(folder, name, **init_kwargs):
+    accelerator = Accelerator(log_with=name, project_dir=folder)
+    accelerator.init_trackers("media", init_kwargs={name: init_kwargs})
+    return accelerator.get_tracker(name)
+
+
+def log_tables(tracker):
+    import pandas
+
+    tracker.log_table("rows", TABLE["columns"], [["a", torch.tensor(0.5)], ["b", 1.5]], step=4)
+    tracker.log_table("frame", dataframe=pandas.DataFrame(**TABLE), step=4)
+
+
+def is_the_image(file):
+    return np.array_equal(Image.open(file), PIXELS)
 
 
 def log_in_two_lives(folder, name, **init_kwargs):

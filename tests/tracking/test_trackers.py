@@ -1,15 +1,28 @@
 """JSON Lines, TensorBoard, Weights & Biases and MLflow, for real and offline."""
 
+import io
 import json
 import os
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from paceline import Accelerator, SettingError
-from paceline.tracking import GeneralTracker, JSONLinesTracker, WandBTracker, register_tracker_class
+from paceline.tracking import GeneralTracker, JSONLinesTracker, MLflowTracker, WandBTracker, register_tracker_class
 from tests.harness import Cases, paceline_warnings
-from tests.tracking.runs import LOSSES, log_in_two_lives
+from tests.tracking.runs import (
+    LOSSES,
+    PIXELS,
+    TABLE,
+    forms_of_the_image,
+    is_the_image,
+    log_in_two_lives,
+    log_tables,
+    open_tracker,
+)
 
 cases = Cases(__file__, env={"MLFLOW_ALLOW_FILE_STORE": "true", "WANDB_SILENT": "true"})
 
@@ -75,6 +88,72 @@ def test_mlflow(folder):
 
         assert first == second and MlflowClient().get_run(first).data.params["rate"] == "0.25"
         assert [(each.step, each.value) for each in MlflowClient().get_metric_history(first, "loss")] == LOSSES
+
+
+@cases.on(2)
+def test_tensorboard_images(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    tracker, forms = open_tracker(folder, "tensorboard"), forms_of_the_image()
+    if not Accelerator().is_main_process:
+        return
+    pair, grey, dark = np.stack([PIXELS, PIXELS]), PIXELS[..., 0], PIXELS.copy()
+    dark[5:] = 0
+    tracker.log_images(forms | {"list": list(forms.values()), "batch": torch.stack([forms["tensor"]] * 2)}, step=3)
+    tracker.log_images({"grey": grey, "uneven": [PIXELS, PIXELS[:5]], "signed": torch.tensor([[-1, 1]]).bfloat16()}, 3)
+    tracker.log_images({"named": pair}, step=3, dataformats="NHWC")
+    expected = dict.fromkeys(forms, PIXELS) | dict.fromkeys(["batch", "named"], np.hstack(pair))
+    expected |= {"list": np.hstack([PIXELS] * 4), "grey": np.dstack([grey] * 3), "uneven": np.hstack([PIXELS, dark])}
+    events = EventAccumulator(str(folder / "media")).Reload()
+    for name, pixels in (expected | {"signed": [[[0] * 3, [255] * 3]]}).items():
+        (event,) = events.Images(name)
+        assert event.step == 3 and np.array_equal(Image.open(io.BytesIO(event.encoded_image_string)), pixels), name
+    with pytest.raises(SettingError, match=r"channels.*\(5, 6, 7\)"):
+        tracker.log_images({"wrong": [torch.ones(5, 6, 7)]})
+    tracker.finish()
+
+
+@cases.on(2)
+def test_weights_and_biases_images_and_tables(folder):
+    os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = str(folder)
+    tracker = open_tracker(folder, "wandb", dir=str(folder), settings={"console": "off", "x_disable_meta": True})
+    if not Accelerator().is_main_process:
+        return
+    tracker.log_images({"list": list(forms_of_the_image().values()), "alone": PIXELS}, step=3)
+    log_tables(tracker)
+    tracker.finish()
+    (run,) = folder.glob("wandb/offline-*")
+    rows = [
+        {"/".join(each.nested_key) or each.key: json.loads(each.value_json) for each in record.history.item}
+        for record in wandb_records(next(run.glob("*.wandb")))
+    ]
+    images, tables = filter(None, rows)
+    assert (images["_step"], images["list/count"], images["alone/count"], tables["_step"]) == (3, 4, 1, 4)
+    assert all(is_the_image(run / "files" / name) for name in images["list/filenames"] + images["alone/filenames"])
+    assert [json.loads((run / "files" / tables[f"{name}/path"]).read_text()) for name in ("rows", "frame")] == [
+        TABLE
+    ] * 2
+
+
+@cases.on(2)
+def test_mlflow_figures_and_artifacts(folder):
+    os.environ["MLFLOW_TRACKING_URI"] = (folder / "mlruns").as_uri()
+    if not Accelerator().is_main_process:
+        return
+    import mlflow
+    from matplotlib.figure import Figure
+
+    tracker = MLflowTracker("media", folder / "artifacts")
+    (folder / "notes").mkdir()
+    (folder / "notes" / "a.txt").write_text("é")
+    tracker.log_figure(Figure((2, 1)), "plots/loose.png", dpi=10)
+    tracker.log_figure(Figure((2, 1)), "plots/dict.png", save_kwargs={"dpi": 20})
+    tracker.log_artifact(str(folder / "notes" / "a.txt"))
+    tracker.log_artifacts(str(folder / "notes"), "all")
+    tracker.finish()
+    stored = Path(mlflow.artifacts.download_artifacts(run_id=tracker.run_id, dst_path=str(folder / "back")))
+    assert [Image.open(stored / "plots" / name).size for name in ("loose.png", "dict.png")] == [(20, 10), (40, 20)]
+    assert (stored / "a.txt").read_text() == (stored / "all" / "a.txt").read_text() == "é"
 
 
 class Notebook(GeneralTracker):

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from paceline.tracking.base import LibraryTracker, Values, on_main_process, plain
+from paceline.tracking.images import listed
 
 
 class _RunTracker(LibraryTracker):
@@ -28,7 +29,9 @@ class _RunTracker(LibraryTracker):
         self.tracker.log(plain(values), step=step, **kwargs)
 
     def _log_images(self, values: Values, step: int | None, options: dict[str, Any]) -> None:
-        self.log({name: list(map(self.library.Image, images)) for name, images in values.items()}, step, **options)
+        self.start()  # Where an image is kept depends on the run.
+        wrapped = {name: [self.library.Image(each) for each in listed(images)] for name, images in values.items()}
+        self.log(wrapped, step, **options)
 
 
 class WandBTracker(_RunTracker):
@@ -42,7 +45,7 @@ class WandBTracker(_RunTracker):
 
     @on_main_process
     def log_images(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
-        """Each value is a list of images."""
+        """Each value is an image, or a list or a batch of them."""
         self._log_images(values, step, kwargs)
 
     @on_main_process
@@ -56,7 +59,8 @@ class WandBTracker(_RunTracker):
         **kwargs: Any,
     ) -> None:
         """Log rows under column names, or a data frame."""
-        self.log({table_name: self.library.Table(columns=columns, data=data, dataframe=dataframe)}, step, **kwargs)
+        table = self.library.Table(columns=columns, data=_plain_rows(data), dataframe=dataframe)
+        self.log({table_name: table}, step, **kwargs)
 
 
 class SwanLabTracker(_RunTracker):
@@ -66,7 +70,7 @@ class SwanLabTracker(_RunTracker):
 
     @on_main_process
     def log_images(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
-        """Each value is a list of images."""
+        """Each value is an image, or a list or a batch of them."""
         self._log_images(values, step, kwargs)
 
 
@@ -149,9 +153,13 @@ class ClearMLTracker(LibraryTracker):
 
     @on_main_process
     def log_images(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
-        """Each value is one image."""
-        for name, image in values.items():
-            self.tracker.get_logger().report_image(*_title_and_series(name), step, image=image, **kwargs)
+        """Each value is an image, or a list or a batch of them."""
+        for name, images in values.items():
+            title, series = _title_and_series(name)
+            for index, image in enumerate(listed(images)):
+                # A series holds one image for each step.
+                own_series = f"{series} {index}" if index else series
+                self.tracker.get_logger().report_image(title, own_series, step, image=image, **kwargs)
 
     @on_main_process
     def log_table(
@@ -164,8 +172,12 @@ class ClearMLTracker(LibraryTracker):
         **kwargs: Any,
     ) -> None:
         """Log rows under column names, or a data frame."""
-        table = dataframe if dataframe is not None else [*([columns] if columns else []), *(data or [])]
+        table = dataframe if dataframe is not None else [*([columns] if columns else []), *(_plain_rows(data) or [])]
         self.tracker.get_logger().report_table(*_title_and_series(table_name), step, table_plot=table, **kwargs)
+
+
+def _plain_rows(rows: list[list[Any]] | None) -> list[list[Any]] | None:
+    return None if rows is None else [[plain(cell) for cell in row] for row in rows]
 
 
 def _title_and_series(name: str) -> tuple[str, str]:

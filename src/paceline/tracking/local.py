@@ -16,6 +16,7 @@ import yaml
 
 from paceline.core.settings.parsers import boolean
 from paceline.tracking.base import LibraryTracker, Values, as_scalars, on_main_process, plain
+from paceline.tracking.images import as_batch, portable
 
 Folder = str | os.PathLike[str]
 
@@ -107,9 +108,13 @@ class TensorBoardTracker(LibraryTracker):
 
     @on_main_process
     def log_images(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
-        """Each value is a batch of images, as `SummaryWriter.add_images` takes it."""
+        """Each value is an image, or a list or a batch of them. With `dataformats`, an array goes on as it is."""
         for name, images in values.items():
-            self.tracker.add_images(name, images, global_step=step, **kwargs)
+            if "dataformats" in kwargs and isinstance(images, (torch.Tensor, np.ndarray)):
+                self.tracker.add_images(name, images, global_step=step, **kwargs)
+            else:
+                self.tracker.add_images(name, as_batch(images), global_step=step, **kwargs | {"dataformats": "NHWC"})
+        self.tracker.flush()
 
 
 class MLflowTracker(LibraryTracker):
@@ -169,8 +174,10 @@ class MLflowTracker(LibraryTracker):
 
     @on_main_process
     def log_figure(self, figure: Any, artifact_file: str, **save_kwargs: Any) -> None:
-        self.start()
-        self.library.log_figure(figure, artifact_file, save_kwargs=save_kwargs)
+        """Keyword arguments, loose or as a dict under `save_kwargs`, go to the figure's own way of saving."""
+        options = save_kwargs.pop("save_kwargs", None) or {}
+        client = self.library.MlflowClient()
+        client.log_figure(self.tracker.info.run_id, figure, artifact_file, save_kwargs=options | save_kwargs)
 
     @on_main_process
     def log_artifact(self, local_path: str, artifact_path: str | None = None) -> None:
@@ -215,7 +222,7 @@ class AimTracker(LibraryTracker):
         options = kwargs or {}
         for name, value in values.items():
             image, caption = value if isinstance(value, tuple) else (value, "")
-            picture = self.library.Image(image, caption, **options.get("aim_image", {}))
+            picture = self.library.Image(portable(image), caption, **options.get("aim_image", {}))
             self.tracker.track(picture, name, step, **options.get("track", {}))
 
 
