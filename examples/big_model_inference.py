@@ -7,12 +7,14 @@ import argparse
 import tempfile
 from collections import Counter
 
+from inputs import positive, require
+
 import paceline
 
+require("transformers")
 paceline.install()  # Before transformers is imported. It then gets Paceline when it asks for `accelerate`.
 
 import transformers
-from inputs import positive
 
 from paceline.utils import convert_file_size_to_int
 

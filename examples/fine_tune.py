@@ -8,6 +8,10 @@ import math
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from inputs import require
+
+require("transformers")
+
 import torch
 import transformers
 from torch.utils.data import DataLoader

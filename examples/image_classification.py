@@ -6,8 +6,11 @@ paceline launch examples/image_classification.py --images pets --model microsoft
 import argparse
 import json
 
+from inputs import output_folder, positive, require
+
+require("PIL")
+
 import torch
-from inputs import output_folder, positive
 from inputs.images import load_images
 from torch import nn
 from torch.utils.data import DataLoader
@@ -42,6 +45,7 @@ class Pretrained(nn.Module):
     """A model of transformers with a new head, behind the normalisation that it was trained with."""
 
     def __init__(self, name, class_count):
+        require("transformers")
         from transformers import AutoModelForImageClassification, ImageProcessingMixin
 
         super().__init__()

@@ -6,14 +6,16 @@ paceline launch examples/qlora.py --csv answers.csv
 import argparse
 import inspect
 
+from inputs import InputError, output_folder, positive, require, split
+
 import paceline
 
+require("bitsandbytes", "peft", "transformers")
 paceline.install()  # Before transformers and PEFT are imported. They then get Paceline when they ask for `accelerate`.
 
 import peft
 import torch
 import transformers
-from inputs import InputError, output_folder, positive, split
 from inputs.tables import read_csv
 from torch.utils.data import DataLoader
 

@@ -5,9 +5,12 @@ paceline launch examples/text_classification.py --csv reviews.csv --text_column 
 
 import argparse
 
+from inputs import output_folder, positive, require
+
+require("datasets", "sklearn", "transformers")
+
 import torch
 import transformers
-from inputs import output_folder, positive
 from inputs.texts import add_text_arguments, load_texts, tokenize
 from sklearn.metrics import accuracy_score, f1_score
 from torch.utils.data import DataLoader

@@ -5,10 +5,13 @@ paceline launch examples/transformers_trainer.py --csv reviews.csv
 
 import argparse
 
+from inputs import output_folder, positive, require
+
+require("accelerate", "datasets", "transformers")
+
 import accelerate
 import torch
 import transformers
-from inputs import output_folder, positive
 from inputs.texts import add_text_arguments, load_texts, tokenize
 
 

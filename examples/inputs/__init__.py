@@ -1,14 +1,31 @@
-"""Reading and checking what the examples are given. Nothing in here is about Paceline."""
+"""Reading and checking what the examples are given, and what they need. Nothing in here is about training."""
 
 import argparse
+import importlib.util
 import math
 import random
 from collections import Counter
 from pathlib import Path
 
+PACKAGES = {"PIL": "pillow", "sklearn": "scikit-learn"}
+
 
 class InputError(SystemExit):
     """Ends a script with a message, and without a traceback."""
+
+
+def require(*modules):
+    """Ends the script with the install command, if a module is missing."""
+    specs = {name: importlib.util.find_spec(name) for name in modules}
+    # A mere folder of that name, such as `datasets`, has no origin.
+    missing = [PACKAGES.get(name, name) for name, spec in specs.items() if spec is None or spec.origin is None]
+    if missing == ["accelerate"]:
+        raise InputError("Start this example with `paceline launch`, which supplies `accelerate`.")
+    if missing:
+        raise InputError(
+            'This example needs more packages. In a clone, pip install ".[examples]" adds those of all examples. '
+            f"Or run: pip install {' '.join(name for name in missing if name != 'accelerate')}"
+        )
 
 
 def positive(kind):

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from torch.utils.data import Dataset, Subset
 
-from inputs import InputError, class_names, split
+from inputs import InputError, class_names, require, split
 
 SYSTEM_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
@@ -43,6 +43,7 @@ def load_images(folder=None, size=None):
 
 
 def _digits():
+    require("sklearn")
     from sklearn.datasets import load_digits
 
     digits = load_digits()
