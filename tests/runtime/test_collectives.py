@@ -1,5 +1,6 @@
 """Collectives and process helpers."""
 
+import itertools
 import logging
 import time
 
@@ -22,6 +23,30 @@ def test_gather_joins_ragged_tensors_of_any_dtype():
         assert torch.equal(result["a"][0], torch.tensor([0, 0, 1, 1, 1], dtype=dtype)[:, None].expand(5, 3))
     assert utils.gather(torch.tensor(rank)).tolist() == [0, 1]
     assert utils.gather(torch.ones(1, 2, dtype=torch.long) if rank else torch.tensor([])).tolist() == [[1, 1]]
+
+
+@cases.on(2, 3)
+def test_what_is_gathered_does_not_depend_on_how_it_travels():
+    """Small values share a message with their description. Each process may be on either side of a limit."""
+    accelerator = Accelerator()
+    ranks = range(accelerator.num_processes)
+    for lengths in itertools.product((0, 1, 2040, 4096, 4097), repeat=2):
+        parts = [torch.arange(float(lengths[rank > 0])) + rank for rank in ranks]
+        own = parts[accelerator.process_index]
+        for gather in (accelerator.gather, accelerator.gather_for_metrics):
+            assert torch.equal(gather(own.clone().requires_grad_()), torch.cat(parts))
+            assert torch.equal(gather((own * 1j).conj()), torch.cat(parts) * -1j)
+    for length in range(16384 // len(ranks) - 80, 16384 // len(ranks)):
+        texts = ["\0" * (length + rank) for rank in ranks]
+        assert utils.gather_object([texts[accelerator.process_index]]) == texts
+
+
+@cases.on(2)
+def test_gathering_small_results_takes_one_collective():
+    accelerator, model = Accelerator(), torch.nn.Linear(4, 4)
+    with torch.profiler.profile() as profile:
+        accelerator.gather_for_metrics({"logits": model(torch.ones(16, 4)), "labels": torch.ones(16)})
+    assert sum(event.name.startswith("c10d::") for event in profile.events()) == 1
 
 
 @cases.on(2)

@@ -152,7 +152,7 @@ class MetricGathering:
 
     def _describe(self, leaf: _Leaf) -> Any:
         if leaf.kind == "tensor":
-            return layout_of(leaf.rows)
+            return layout_of(leaf.rows, enclose=self._group.size > 1)
         return recursively_apply(torch.Tensor.cpu, leaf.rows) if self._travels_by_host(leaf) else leaf.rows
 
     def _assemble(self, node: Any, path: str, merged: dict[str, Any]) -> Any:

@@ -10,11 +10,19 @@ import torch
 from paceline.core.errors import CollectiveError, SettingError
 from paceline.core.nested import recursively_apply, tensors_in
 from paceline.core.settings.training import DEBUG
-from paceline.runtime.group import Group, describe_by_rank
+from paceline.runtime.group import Group, as_block, as_bytes, describe_by_rank
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "none")
 
-Layout = tuple[tuple[int, ...], torch.dtype]
+_ENCLOSED_BYTES = 16384
+
+
+class Layout(NamedTuple):
+    """What the other processes are told of a tensor. A small one on the CPU is enclosed, which spares a round trip."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    content: bytes | None = None
 
 
 class BatchMark(NamedTuple):
@@ -33,8 +41,11 @@ def exchange_at(group: Group, operation: str, batch: BatchMark | None, item: Any
     return list(items)
 
 
-def layout_of(tensor: torch.Tensor) -> Layout:
-    return tuple(tensor.shape), tensor.dtype
+def layout_of(tensor: torch.Tensor, enclose: bool = False) -> Layout:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    if not (enclose and is_plain and tensor.nbytes <= _ENCLOSED_BYTES):
+        return Layout(tuple(tensor.shape), tensor.dtype)
+    return Layout(tuple(tensor.shape), tensor.dtype, as_bytes(as_block(tensor)).numpy().tobytes())
 
 
 def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: bool = True) -> Any:
@@ -42,7 +53,7 @@ def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: 
     if group.size == 1:
         return data
     data = recursively_apply(lambda tensor: torch.atleast_1d(tensor)[: None if contribute else 0], data)
-    layouts = iter(_compare_notes(group, "gather", data, batch))
+    layouts = iter(_compare_notes(group, "gather", data, batch, enclose=True))
     return recursively_apply(
         lambda leaf: None if leaf is None else gather_rows(group, leaf, next(layouts)),
         data,
@@ -54,16 +65,24 @@ def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: 
 def gather_rows(group: Group, tensor: torch.Tensor, layouts: list[Layout]) -> torch.Tensor:
     """Join one tensor, given what every process holds."""
     # An empty tensor often has a default dtype and no trailing dimensions, so it has no say.
-    forms = {(shape[1:], dtype) for shape, dtype in layouts if shape[0]} or {(layouts[0][0][1:], layouts[0][1])}
+    forms = {(shape[1:], dtype) for shape, dtype, _ in layouts if shape[0]} or {
+        (layouts[0].shape[1:], layouts[0].dtype)
+    }
     if len(forms) > 1:
         raise CollectiveError(
             f"Cannot gather tensors of {_describe(layouts)}. Only the first dimension may differ: "
             "make the others equal with pad_across_processes, and use one dtype."
         )
     ((row_shape, dtype),) = forms
-    lengths = [shape[0] for shape, _ in layouts]
+    lengths = [layout.shape[0] for layout in layouts]
+    contents = [layout.content for layout in layouts if layout.content is not None]
+    if len(contents) == len(layouts):
+        joined = tensor.new_empty((sum(lengths), *row_shape), dtype=dtype)
+        if joined.numel():
+            as_bytes(joined).numpy().data[:] = b"".join(contents)
+        return joined
     longest = max(lengths)
-    if layout_of(tensor) != ((longest, *row_shape), dtype):
+    if (tensor.shape, tensor.dtype) != ((longest, *row_shape), dtype):
         padded = tensor.new_zeros((longest, *row_shape), dtype=dtype)
         if len(tensor):
             padded[: len(tensor)] = tensor.detach()
@@ -124,7 +143,7 @@ def pad_across_processes(
     layouts = iter(_compare_notes(group, "pad_across_processes", data, batch))
 
     def pad(tensor: torch.Tensor) -> torch.Tensor:
-        shapes = [shape for shape, _ in next(layouts)]
+        shapes = [layout.shape for layout in next(layouts)]
         if not -tensor.ndim <= dim < tensor.ndim:
             return tensor
         missing = list(tensor.shape)
@@ -137,9 +156,12 @@ def pad_across_processes(
     return recursively_apply(pad, data)
 
 
-def _compare_notes(group: Group, operation: str, data: Any, batch: BatchMark | None = None) -> list[list[Layout]]:
+def _compare_notes(
+    group: Group, operation: str, data: Any, batch: BatchMark | None = None, enclose: bool = False
+) -> list[list[Layout]]:
     """For each tensor of `data`, its layout on every process."""
-    notes = exchange_at(group, operation, batch, (_outline(data), [layout_of(tensor) for tensor in tensors_in(data)]))
+    own = [layout_of(tensor, enclose) for tensor in tensors_in(data)]
+    notes = exchange_at(group, operation, batch, (_outline(data), own))
     outlines = [outline for outline, _ in notes]
     if len(set(outlines)) > 1:
         raise CollectiveError(
@@ -171,4 +193,4 @@ def _check_rank(group: Group, source: int) -> None:
 
 
 def _describe(layouts: list[Layout]) -> str:
-    return describe_by_rank([f"shape {shape}, {dtype}" for shape, dtype in layouts])
+    return describe_by_rank([f"shape {shape}, {dtype}" for shape, dtype, _ in layouts])

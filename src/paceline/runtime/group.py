@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import pickle
+import struct
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,6 +18,8 @@ from paceline.runtime.stalls import ledger
 
 T = TypeVar("T")
 _ONE_PROCESS = 2**32
+_LENGTH = struct.Struct("<Q")
+_LEAST_ENVELOPE, _ALL_ENVELOPES = 512, 16384  # Bytes.
 _log = logging.getLogger(__name__)
 
 
@@ -47,9 +51,8 @@ class Group:
         """Every process's `item`, in rank order. Raises on all if they are not in the same `operation`."""
         if self.size == 1:
             return [item]
-        received: list[Any] = [None] * self.size
         with self._entering("exchange", operation):
-            dist.all_gather_object(received, (operation, item), group=self.host_channel)
+            received = [pickle.loads(each) for each in self._gather_messages(pickle.dumps((operation, item)))]
         operations = [name for name, _ in received]
         if any(name != operation for name in operations):
             raise CollectiveError(
@@ -105,7 +108,7 @@ class Group:
         if self.size > 1:
             travelling, channel = self._route(tensor)
             with self._entering(f"broadcast from {source}"):
-                dist.broadcast(_as_bytes(travelling), group=channel, group_src=source)
+                dist.broadcast(as_bytes(travelling), group=channel, group_src=source)
             _copy_back(tensor, travelling)
         return tensor
 
@@ -113,7 +116,7 @@ class Group:
         """Begin a `broadcast` of a tensor that fills one block of memory, and is laid out alike on all."""
         channel = self.host_channel if tensor.is_cpu else self.device_channel
         with self._entering(f"broadcast from {source}"):
-            work: dist.Work = dist.broadcast(_as_bytes(tensor.detach()), group=channel, group_src=source, async_op=True)
+            work: dist.Work = dist.broadcast(as_bytes(tensor.detach()), group=channel, group_src=source, async_op=True)
         return work
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -123,17 +126,34 @@ class Group:
         if self.size == 1:
             stacked[0] = travelling
         elif tensor.numel():
-            parts = list(_as_bytes(stacked).view(self.size, -1))
+            parts = list(as_bytes(stacked).view(self.size, -1))
             with self._entering("all_gather"):
-                dist.all_gather(parts, _as_bytes(travelling), group=channel)
+                dist.all_gather(parts, as_bytes(travelling), group=channel)
         return stacked.to(tensor.device)
+
+    def _gather_messages(self, message: bytes) -> list[bytes]:
+        """One round trip if all fit their envelopes, where torch's `all_gather_object` always takes two."""
+        room = max(_LEAST_ENVELOPE, _ALL_ENVELOPES // self.size)
+        envelopes = self._gather_padded(_LENGTH.pack(len(message)) + message[:room], _LENGTH.size + room)
+        lengths = [_LENGTH.unpack_from(each)[0] for each in envelopes]
+        messages = [each[_LENGTH.size :] for each in envelopes]
+        if max(lengths) > room:
+            rests = self._gather_padded(message[room:], max(lengths) - room)
+            messages = [start + rest for start, rest in zip(messages, rests, strict=True)]
+        return [each[:length] for each, length in zip(messages, lengths, strict=True)]
+
+    def _gather_padded(self, content: bytes, length: int) -> list[bytes]:
+        own, channel = self._route(torch.frombuffer(bytearray(content.ljust(length, b"\0")), dtype=torch.uint8))
+        stacked = own.new_empty((self.size, length))
+        dist.all_gather(list(stacked.unbind()), own, group=channel)
+        return [row.tobytes() for row in stacked.cpu().numpy()]
 
     def _entering(self, kind: str, label: str | None = None) -> ledger.Operation:
         """Tells the stall watch."""
         return ledger.Operation(self.host_channel.group_name if self.host_channel else "", kind, label)
 
     def _route(self, tensor: torch.Tensor) -> tuple[torch.Tensor, dist.ProcessGroup | None]:
-        tensor = tensor.detach().contiguous()
+        tensor = as_block(tensor)
         if tensor.is_cpu and self.host_channel is not self.device_channel:
             return tensor, self.host_channel
         return tensor.to(self.device), self.device_channel
@@ -150,7 +170,12 @@ def describe_by_rank(values: list[Any]) -> str:
     )
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_block(tensor: torch.Tensor) -> torch.Tensor:
+    """The values as one block of memory, which is the tensor's own if it is such a block."""
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Backends refuse some dtypes, and none refuses bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
