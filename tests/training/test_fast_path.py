@@ -122,6 +122,21 @@ def test_autograd_still_notices_a_backward_through_changed_weights():
         loss.backward()
 
 
+@cases.on(1)
+def test_zero_grad_does_what_the_optimizers_own_would():
+    model = mlp()
+    bare = AdamW(model.parameters())
+    optimizer, calls = Accelerator().prepare(bare), []
+    model(torch.ones(3)).sum().backward()
+    optimizer.zero_grad(set_to_none=False)
+    assert not any(parameter.grad.any() for parameter in model.parameters())
+    optimizer.zero_grad()
+    assert all(parameter.grad is None for parameter in model.parameters())
+    bare.zero_grad = lambda: calls.append("own")
+    optimizer.zero_grad()
+    assert calls == ["own"]
+
+
 @cases.on(2)
 def test_bucket_views_are_on_unless_the_user_chose():
     def has_views(handler=None, **options):

@@ -91,7 +91,9 @@ class Stepping(AcceleratorBase):
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
         """Wrap one batch's forward, backward and optimizer calls. The optimizer acts on the last batch of a step."""
-        return self._loop.accumulate(tuple(each for each in leaves(models) if isinstance(each, nn.Module)))
+        if len(models) != 1 or not isinstance(models[0], nn.Module):
+            models = tuple(each for each in leaves(models) if isinstance(each, nn.Module))
+        return self._loop.accumulate(models)
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
         """Keep gradients on this process for a forward and backward pass."""

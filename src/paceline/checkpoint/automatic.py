@@ -76,7 +76,7 @@ class Automatic:
             self._is_due |= steps % self._every == 0
 
     def _between_batches(self, current: Pass) -> None:
-        if not self._steps_unchecked or current not in self._run.positions.stepped_in or self._run.loop.is_mid_step:
+        if not self._steps_unchecked or not self._run.positions.has_stepped_in(current) or self._run.loop.is_mid_step:
             return
         if current.joined:
             self._warnings.once(

@@ -31,13 +31,12 @@ class Positions:
     """Tells the loaders that are trained on from those that are evaluated on.
 
     Attributes:
-        stepped_in: The passes that were under way at the latest optimizer step.
         holds_fresh_batches: The loop has not yet used the batches that it has.
     """
 
     def __init__(self, loop: TrainingLoop, custom: list[Any]) -> None:
         self._loop, self._custom = loop, custom
-        self.stepped_in: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._stepped_in: list[weakref.ref[Pass]] = []
         self.steps_without_loader = False
         self.holds_fresh_batches = False
         self._trained: weakref.WeakSet[Progress] = weakref.WeakSet()
@@ -50,6 +49,10 @@ class Positions:
         """Also true where the script accumulates gradients by a count of its own."""
         parameters = (parameter for each in self._loop.prepared.optimizers for parameter in each.parameters())
         return self._loop.is_mid_step or (self._worked_since_step and any(p.grad is not None for p in parameters))
+
+    def has_stepped_in(self, current: Pass) -> bool:
+        """Whether this pass was under way at the latest optimizer step."""
+        return weakref.ref(current) in self._stepped_in
 
     def capture(self) -> list[Record]:
         self._trained.update(each.loader.progress for each in passes_of(self._loop) if each.trained)
@@ -85,9 +88,11 @@ class Positions:
         return int(epochs[0]) if epochs else 0
 
     def _note_step(self) -> None:
-        self.stepped_in = weakref.WeakSet(passes_of(self._loop))
-        self.steps_without_loader = not self.stepped_in
-        self._trained.update(each.loader.progress for each in self.stepped_in)
+        passes = passes_of(self._loop)
+        if (references := list(map(weakref.ref, passes))) != self._stepped_in:
+            self._stepped_in = references
+            self._trained.update(each.loader.progress for each in passes)
+        self.steps_without_loader = not passes
         self._worked_since_step = False
 
     def _note_work(self) -> None:

@@ -97,6 +97,8 @@ def send_to_device(
     def move(node: Any) -> Any:
         if isinstance(node, torch.Tensor):
             return node.to(device, non_blocking=non_blocking)
+        if type(node) is list:  # The usual batch, which is spared the slow checks below.
+            return [move(child) for child in node]
         if isinstance(node, Mapping) and (skipped or not hasattr(node, "to")):
             return rebuild(node, [value if key in skipped else move(value) for key, value in node.items()])
         if callable(getattr(node, "to", None)):

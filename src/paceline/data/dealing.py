@@ -186,8 +186,9 @@ class Dealer:
         return int(self.batch_size // self.num_processes)
 
     def _step_rounds(self, pieces: Iterable[Piece]) -> Iterator[Round]:
+        processes = self.num_processes
         for step in self.steps(pieces):
-            groups = list(chunks(step, self.num_processes))
+            groups = [step[start : start + processes] for start in range(0, len(step), processes)]
             samples = sum(piece.size for piece in step)
             for index, group in enumerate(groups):
                 dealt = _whole(group)

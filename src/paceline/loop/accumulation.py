@@ -10,7 +10,7 @@ from torch import nn
 
 from paceline.core.errors import UsageError
 from paceline.core.options import GradientAccumulationPlugin
-from paceline.data.passes import LoaderOwner, Pass, passes_of
+from paceline.data.passes import LoaderOwner, Pass, open_passes, passes_of
 from paceline.loop.prepared import Prepared
 from paceline.strategies.wrappers import extract_model_from_parallel
 
@@ -52,6 +52,8 @@ class Accumulation:
         self._sync = sync
 
     def latest_pass(self) -> Pass | None:
+        if open_passes and open_passes[-1].loader.owner is self.owner:
+            return open_passes[-1]
         passes = passes_of(self.owner)
         return passes[-1] if passes else None
 
@@ -113,5 +115,7 @@ class LoaderDrivenAccumulation(Accumulation):
         return [each for each in passes_of(self.owner) if each.ticket.step is not None]
 
     def training_pass(self) -> Pass | None:
+        if len(open_passes) < 2:
+            return self.latest_pass()
         stepping = self.stepping_passes()
         return next((each for each in stepping if each.trained), stepping[-1]) if stepping else self.latest_pass()

@@ -78,6 +78,4 @@ class Advice:
         record.rate = rate
 
     def _record(self, optimizer: AcceleratedOptimizer) -> _Record:
-        if optimizer not in self._records:
-            self._records[optimizer] = _Record()
-        return self._records[optimizer]
+        return self._records.get(optimizer) or self._records.setdefault(optimizer, _Record())

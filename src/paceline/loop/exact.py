@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from paceline.core.errors import UsageError
 from paceline.core.settings import Resolved
-from paceline.data.passes import Pass
+from paceline.data.passes import Pass, open_passes
 from paceline.data.tickets import Step, Ticket
 from paceline.loop.accumulation import LoaderDrivenAccumulation
 from paceline.loop.advice import Advice
@@ -31,19 +30,20 @@ class ExactSteps:
         self._strategy = strategy
         self._prepared = prepared
         self._advice = advice
-        self._unsynced = ExitStack()
+        self._unsynced: ExitStack | None = None
         self._ticket: Ticket | None = None  # Of the latest backward.
         self._asked_to_step: list[AcceleratedOptimizer] = []  # Since that backward.
 
     def batch_begins(self) -> None:
         """The batch decides whether gradients are sent, since it may be fetched inside an `accumulate` block."""
-        self._unsynced.close()
+        self._resume_syncing()
         if not (self._accumulation.sync_gradients or self._accumulation.plugin.sync_each_batch):
+            self._unsynced = ExitStack()
             for model in self._prepared.models:
                 self._unsynced.enter_context(self._strategy.no_sync(model))
 
     def batch_ends(self, current: Pass) -> None:
-        self._unsynced.close()
+        self._resume_syncing()
         if current.is_last and current.ticket.step is not None and not current.trained:
             dealer = current.loader.feed.dealer
             if current.batches > 1 and 2 * current.ticket.after <= current.batches * dealer.num_processes:
@@ -65,7 +65,8 @@ class ExactSteps:
         if in_no_sync:
             raise UsageError(f"With {setting}, the loader decides when gradients are sent. Remove no_sync.")
         ticket, step, previous = current.ticket, current.ticket.step, self._ticket
-        self._check_loaders_agree(ticket, step)
+        if len(open_passes) > 1:
+            self._check_loaders_agree(ticket, step)
         round_start = step.first + step.round * self._strategy.data_group.size
         if ticket is not previous and step.round and (previous is None or previous.after != round_start):
             raise UsageError(
@@ -109,17 +110,19 @@ class ExactSteps:
         is_before_backward = self._ticket is not current.ticket or bool(self._asked_to_step)
         return step.round == 0 if is_before_backward else step.is_ending
 
-    @contextmanager
-    def same_randomness_everywhere(self, optimizer: AcceleratedOptimizer) -> Iterator[None]:
+    def same_randomness_everywhere(self, optimizer: AcceleratedOptimizer) -> AbstractContextManager[None]:
         """Processes are seeded by their batches, so an optimizer that draws noise would drive the replicas apart."""
-        current = self._accumulation.training_pass()
-        if current is None or current.seed is None or type(optimizer.optimizer).__module__.startswith("torch."):
-            yield
-            return
-        device = self._strategy.process.device
-        with randomness.preserved(device):
-            randomness.reseed(randomness.derive_seed(current.seed, "step", current.ticket.after), device)
-            yield
+        is_torchs = type(optimizer.optimizer).__module__.startswith("torch.")
+        current = None if is_torchs else self._accumulation.training_pass()
+        if current is None or current.seed is None:
+            return nullcontext()
+        seed = randomness.derive_seed(current.seed, "step", current.ticket.after)
+        return randomness.seeded(seed, self._strategy.process.device)
+
+    def _resume_syncing(self) -> None:
+        if self._unsynced is not None:
+            self._unsynced.close()
+            self._unsynced = None
 
     def _check_loaders_agree(self, ticket: Ticket, step: Step) -> None:
         for other in self._accumulation.stepping_passes():

@@ -22,6 +22,8 @@ from paceline.loop.weighting import Contribution, LossWeighting, Weight, known_v
 from paceline.optim.optimizer import AcceleratedOptimizer, Closure, StepControl
 from paceline.strategies.base import Strategy
 
+_NOTHING = nullcontext()
+
 
 class TrainingLoop(LoaderOwner, StepControl):
     """Prepared loaders and optimizers report to this object.
@@ -144,15 +146,18 @@ class TrainingLoop(LoaderOwner, StepControl):
         call = self._exact_call(current, weight) if self.is_exact else self._counted_call(current, weight)
         if self.is_mid_step and self.strategy.keeps_gradients_local and not self.accumulation.other_models():
             self.advice.check_gradients_survived()
-        with self.weighting.applied(call) as factor, self._discarding_if_weightless(call):
-            if isinstance(factor, torch.Tensor):
-                loss = loss * factor.to(loss.device)
-            elif factor != 1:
-                loss = loss * factor
-            scaling = self.strategy.precision.scaling
-            if scaling is not None:
-                loss = scaling.scale(loss, self._bare_optimizers())
+        factor, correction = self.weighting.factors(call)
+        if isinstance(factor, torch.Tensor):
+            loss = loss * factor.to(loss.device)
+        elif factor != 1:
+            loss = loss * factor
+        scaling = self.strategy.precision.scaling
+        if scaling is not None:
+            loss = scaling.scale(loss, self._bare_optimizers())
+        with self._discarding_if_weightless(call):
             self.strategy.backward(loss, call.ends_step, **options)
+        if correction is not None:
+            self.strategy.scale_gradients(call.parameters(), correction)
         for shield in self._shields.values():
             shield.restore()
         self.is_mid_step = not call.ends_step
@@ -185,7 +190,7 @@ class TrainingLoop(LoaderOwner, StepControl):
         if closure is not None and (scaling is not None or self.is_exact):
             cause = "fp16's gradient scaler" if scaling is not None else str(self.global_batch_size)
             raise UsageError(f"optimizer.step(closure) does not work with {cause}. Call backward before step().")
-        with self._exact.same_randomness_everywhere(optimizer) if self._exact else nullcontext():
+        with self._exact.same_randomness_everywhere(optimizer) if self._exact else _NOTHING:
             if scaling is None:
                 result = optimizer.plain_step(closure)
             else:
@@ -248,6 +253,6 @@ class TrainingLoop(LoaderOwner, StepControl):
     def _discarding_if_weightless(self, call: Contribution) -> AbstractContextManager[None]:
         value = 0 if call.is_filler else 1 if call.weight is None else known_value(call.weight)
         if value:
-            return nullcontext()
+            return _NOTHING
         receivers = self.strategy.gradient_receivers(self.prepared.parameters())
         return gradients_discarded(receivers, unless=None if value == 0 else torch.as_tensor(call.weight).sum() > 0)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -73,9 +72,8 @@ class LossWeighting:
     def reset(self) -> None:
         self._windows.clear()
 
-    @contextmanager
-    def applied(self, call: Contribution) -> Iterator[Weight]:
-        """Gives the factor for the loss. The backward pass runs inside."""
+    def factors(self, call: Contribution) -> tuple[Weight, torch.Tensor | None]:
+        """One for the loss, and perhaps one for the window's gradients after the backward pass."""
         window = self._windows.get(call.window)
         is_repeat = window is not None and window.batch == call.batch
         if window is None or (window.correction is not None and not is_repeat):
@@ -91,21 +89,18 @@ class LossWeighting:
         held_elsewhere = not self._strategy.keeps_gradients_local and window.batches > 1
         if not (self.rounds_alike or (window.is_weighted and held_elsewhere)):
             if not window.is_weighted:
-                yield scale * processes
-            elif window.correction is None:
-                yield scale
-            else:
-                if window.batches > 1 and not is_repeat:
-                    self._strategy.scale_gradients(call.parameters(), window.correction)
-                yield scale * window.correction
-        elif window.correction is None or (processes == 1 and not window.is_weighted):
-            yield scale
-        else:
-            correction = self._tensor(window.correction)
-            if is_repeat:
-                self._strategy.scale_gradients(call.parameters(), 1 / correction)
-            yield scale
-            self._strategy.scale_gradients(call.parameters(), correction)
+                return scale * processes, None
+            if window.correction is None:
+                return scale, None
+            if window.batches > 1 and not is_repeat:
+                self._strategy.scale_gradients(call.parameters(), window.correction)
+            return scale * window.correction, None
+        if window.correction is None or (processes == 1 and not window.is_weighted):
+            return scale, None
+        correction = self._tensor(window.correction)
+        if is_repeat:
+            self._strategy.scale_gradients(call.parameters(), 1 / correction)
+        return scale, correction
 
     def _add_batch(self, window: _Window, call: Contribution, processes: int) -> None:
         window.batch, window.given = call.batch, call.weight

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,30 +49,26 @@ class Fusion:
         for index in self._chosen:
             state_dict["param_groups"][index]["fused"] = None
 
-    @contextmanager
-    def stepping(self, has_closure: bool) -> Iterator[None]:
+    def before_step(self, has_closure: bool) -> None:
         """Leave the kernel out for this step wherever the gradients do not suit it."""
         if not self._is_current:
             self.select()  # The model may have moved since `prepare`.
             self._is_current = True
         if not self._chosen:
-            yield
             return
-        groups = self._groups()
-        unfit = [group for group in groups if has_closure or not self._suits_kernel(group)]
-        for group in unfit:
-            group["fused"] = None
+        for group in self._groups():
+            if has_closure or not self._suits_kernel(group):
+                group["fused"] = None
         # This lets the gradient scaler skip a step without asking the device. Fused SGD would leave garbage behind.
         vars(self._optimizer)["_step_supports_amp_scaling"] = isinstance(self._optimizer, Adam) and all(
             group["fused"] for group in self._optimizer.param_groups
         )
-        try:
-            yield
-        finally:
-            for group in groups:
-                group["fused"] = True
-                # The kernels do not, and autograd would then miss a backward through weights that have changed.
-                torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
+
+    def after_step(self) -> None:
+        for group in self._groups():
+            group["fused"] = True
+            # The kernels do not, and autograd would then miss a backward through weights that have changed.
+            torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
 
     def _groups(self) -> list[dict[str, Any]]:
         groups = self._optimizer.param_groups

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 from paceline.optim.fusion import Fusion
 
 Closure = Callable[[], Any]
+_TORCH_ZERO_GRAD = Optimizer.zero_grad
 
 
 class StepControl:
@@ -130,7 +130,13 @@ class AcceleratedOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if not self.control.allows_zero_grad(self):
             return
-        if set_to_none is None:
+        is_torchs_own = getattr(self.optimizer.zero_grad, "__func__", None) is _TORCH_ZERO_GRAD
+        if is_torchs_own and self.fusion is not None and set_to_none in (None, True):
+            # torch's method spends most of its time on a label for the profiler.
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        elif set_to_none is None:
             self.optimizer.zero_grad()
         else:
             self.optimizer.zero_grad(set_to_none=set_to_none)
@@ -140,8 +146,13 @@ class AcceleratedOptimizer(Optimizer):
             return None
         if not self._state_is_placed:
             self._place_state()
-        with nullcontext() if self.fusion is None else self.fusion.stepping(closure is not None):
+        if self.fusion is None:
             return self.control.step(self, closure)
+        self.fusion.before_step(closure is not None)
+        try:
+            return self.control.step(self, closure)
+        finally:
+            self.fusion.after_step()
 
     def plain_step(self, closure: Closure | None) -> Any:
         return self.optimizer.step() if closure is None else self.optimizer.step(closure)

@@ -110,6 +110,14 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
         restore(state, device)
 
 
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Run a block from `seed`, and then put the generators back."""
+    with preserved(device):
+        reseed(seed, device)
+        yield
+
+
 def synchronize(group: Group, rng_type: RNGType | str, generator: torch.Generator | None = None) -> None:
     kind = str(rng_type).lower()
     if kind == "generator":
