@@ -14,6 +14,9 @@
 In the processes, `import accelerate` gives Paceline unless the library is "accelerate". A case that has a parameter
 `folder` gets a fresh folder that its processes share. The processes are forked after the test module is imported, so
 import heavy libraries at its top, and compute nothing there.
+
+Cases run on the CPU. Those of `Cases(__file__, on_gpus=True)` run on GPUs if each process can have one, and with
+`@cases.on(1, needs_gpus=True)` they are skipped if not.
 """
 
 import contextlib
@@ -52,10 +55,18 @@ SAFE_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DS_ACCELERATOR": "cpu",
     "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONDONTWRITEBYTECODE": "",  # Or each launch would compile Paceline again.
 }
 _ON_ONE_CORE = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
 _HEAVY_IMPORT = re.compile(r"^\s*(from|import) (transformers|peft|trl|diffusers)\b", re.MULTILINE)
 _HEAVY_MODULES = ["transformers.trainer", "transformers.models.llama.modeling_llama"]
+
+
+@functools.cache
+def gpu_count():
+    import torch
+
+    return torch.accelerator.device_count()
 
 
 def free_port():
@@ -119,16 +130,21 @@ def assert_no_real_accelerate():
 class Cases:
     selected = None
 
-    def __init__(self, file, env=None, timeout=300):
-        self.file, self.env, self.timeout = file, env or {}, timeout
+    def __init__(self, file, env=None, timeout=300, on_gpus=False):
+        self.file, self.env, self.timeout, self.on_gpus = file, env or {}, timeout, on_gpus
+        self.need_gpus = set()
         self.functions, self.counts, self.outcomes = {}, {}, {}
 
-    def on(self, *counts):
+    def on(self, *counts, needs_gpus=False):
         def decorate(function):
+            if needs_gpus:
+                self.need_gpus.add(function.__name__)
             self.functions[function.__name__], self.counts[function.__name__] = function, counts
 
             @pytest.mark.parametrize("processes", counts, ids=lambda count: f"{count}p")
             def test(processes):
+                if needs_gpus and not self._uses_gpus(processes):
+                    pytest.skip(f"needs {processes} GPU{'s' * (processes > 1)}, and this machine has {gpu_count()}")
                 self.results(function, processes)
 
             return test
@@ -152,6 +168,9 @@ class Cases:
             pytest.fail(failure, pytrace=False)
         return values
 
+    def _uses_gpus(self, processes):
+        return self.on_gpus and gpu_count() >= processes
+
     def _companions(self, name, processes, library):
         for other, counts in self.counts.items():
             is_test = other.startswith("test_")
@@ -159,6 +178,7 @@ class Cases:
                 other == name
                 or (other, processes, library) in self.outcomes
                 or processes not in (counts or [processes])
+                or (other in self.need_gpus and not self._uses_gpus(processes))
             ):
                 continue
             if not is_test or (library == "paceline" and (self.file, other) in (self.selected or ())):
@@ -166,11 +186,15 @@ class Cases:
 
     def _launch(self, names, processes, library):
         env = os.environ | SAFE_ENVIRONMENT | _ON_ONE_CORE | self.env
+        if self._uses_gpus(processes):
+            del env["ACCELERATE_USE_CPU"]
         if processes > 1:
             env |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes), "RANK": "0", "LOCAL_RANK": "0"}
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         # Making an optimizer imports dynamo. Libraries read other variables than Paceline's when they load.
         preloads = ["torch._dynamo", *_HEAVY_MODULES * bool(_HEAVY_IMPORT.search(Path(self.file).read_text()))]
+        if self.on_gpus:
+            preloads = []  # A process that has touched a GPU cannot be forked, and an import may.
         fixed = {key: value for key, value in self.env.items() if not key.startswith(("ACCELERATE_", "PACELINE_"))}
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)

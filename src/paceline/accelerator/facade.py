@@ -60,7 +60,7 @@ class Accelerator(Preparing, Stepping, Communicating, Checkpointing, Tracking, P
         kwargs_handlers: At most one of each kind of `KwargsHandler`.
         global_batch_size: Samples per optimizer step, over all processes. The result is then the same on any number.
         scheduler_unit: `"step"` advances a prepared scheduler once per optimizer step, `"process"` once per process.
-        fast_path: False turns off fused optimizer kernels and DDP's bucket views.
+        fast_path: False turns off fused optimizer kernels, DDP's bucket views and copying batches ahead.
         shard_optimizer: Under DDP, each process keeps and updates only its share of the optimizers' state.
         checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps.
         fp8_config: The FP8 backend and its options.

@@ -17,6 +17,7 @@ from paceline.data.passes import LoaderOwner, Pass, open_passes
 from paceline.data.progress import Progress
 from paceline.data.samplers import sampler_chain
 from paceline.data.tickets import Deal, Snapshot, Ticket
+from paceline.data.transfer import InTransit
 from paceline.runtime import process, randomness
 from paceline.runtime.group import Group
 
@@ -162,7 +163,9 @@ class PreparedLoader(DataLoader[Any]):
                     deal = next(deals, None)
                 if not current.admits(ticket):
                     continue
-                if self.device is not None:
+                if type(batch) is InTransit:
+                    batch = batch.arrive()
+                elif self.device is not None:
                     batch = send_to_device(batch, self.device, self.non_blocking)
                 self._enter(current, ticket, batch, deal)
                 is_complete = False

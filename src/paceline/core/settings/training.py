@@ -50,7 +50,7 @@ FAST_PATH = Setting(
     "fast_path",
     boolean,
     True,
-    "false turns off fused optimizer kernels and DDP's bucket views.",
+    "false turns off fused optimizer kernels, DDP's bucket views and copying batches ahead.",
     env="PACELINE_FAST_PATH",
 )
 DEBUG = Setting(
