@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
@@ -55,8 +56,19 @@ def cpu_quotas(root: Path) -> Iterator[float]:
                 yield int(words[0]) / int(words[1])
 
 
+def is_cpu_build() -> bool:
+    """Whether torch is known to have no accelerator, without the seconds that it takes to load."""
+    try:
+        is_marked = metadata.version("torch").endswith("+cpu")
+    except metadata.PackageNotFoundError:
+        return False
+    return is_marked and not metadata.entry_points(group="torch.backends")
+
+
 def find_accelerators() -> tuple[str, int]:
     """The type and number of the visible accelerators. No device is initialised, so forking stays possible."""
+    if is_cpu_build():
+        return "cpu", 0
     accelerator = load_torch().accelerator
     kind = accelerator.current_accelerator()
     count = accelerator.device_count() if kind is not None else 0

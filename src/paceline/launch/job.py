@@ -19,6 +19,7 @@ from paceline.core.settings.sharding import SHARD_OPTIMIZER, USE_DEEPSPEED, USE_
 from paceline.core.settings.stalls import END_ON_STALL, STALL_TIMEOUT
 from paceline.core.settings.training import CPU, GLOBAL_BATCH_SIZE, GRADIENT_ACCUMULATION_STEPS, MIXED_PRECISION
 from paceline.launch import hardware
+from paceline.launch.allocator import allocator_environment
 from paceline.launch.elsewhere import runs_elsewhere
 from paceline.launch.mpirun import under_mpirun
 from paceline.launch.tpu.planning import plan_tpu
@@ -95,7 +96,7 @@ def lay_out(job: Job) -> None:
     job.venue = plan_venue(job.settings)
     devices = None if uses_xla else _select_devices(job)
     job.processes = _count_processes(job, devices)
-    _export(job, job.processes)
+    _export(job, job.processes, is_on_cpu=not uses_xla and (devices == 0 or _is_known_to_use_cpu(job)))
     if job.is_lone and detect_task() is not None:
         job.environment["WORLD_SIZE"] = "1"  # Each of the scheduler's tasks is a job of its own.
 
@@ -162,7 +163,7 @@ def _leave_to_scheduler(job: Job, task: Task | None, flags: Mapping[str, Any]) -
                 job.environment[variable] = str(job.settings[setting].value)
     if job[launch.GPU_IDS].value != "all":
         _select_devices(job)
-    _export(job, task.local_size if task else 1)
+    _export(job, task.local_size if task else 1, _is_known_to_use_cpu(job))
 
 
 def _program(job: Job, script: str) -> list[str]:
@@ -220,7 +221,11 @@ def _count_processes(job: Job, devices: int | None) -> int:
     return count
 
 
-def _export(job: Job, neighbours: int) -> None:
+def _is_known_to_use_cpu(job: Job) -> bool:
+    return job[CPU].value or hardware.is_cpu_build()
+
+
+def _export(job: Job, neighbours: int, is_on_cpu: bool) -> None:
     """`neighbours` is the number of processes that share this machine's cores."""
     if job[GLOBAL_BATCH_SIZE].value and job[GRADIENT_ACCUMULATION_STEPS].value > 1:
         raise conflict(job[GRADIENT_ACCUMULATION_STEPS], job[GLOBAL_BATCH_SIZE], "Keep one of them.")
@@ -236,4 +241,4 @@ def _export(job: Job, neighbours: int) -> None:
     if not job[launch.NUM_CPU_THREADS_PER_PROCESS].value and (neighbours > 1 or has_quota):
         cores = hardware.usable_cores()
         job.override(launch.NUM_CPU_THREADS_PER_PROCESS, max(1, cores // neighbours), f"a share of {cores} cores")
-    job.environment |= export(job.settings.values())
+    job.environment |= export(job.settings.values()) | allocator_environment(job[launch.CPU_ALLOCATOR], is_on_cpu)

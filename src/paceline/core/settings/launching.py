@@ -54,6 +54,13 @@ ENABLE_CPU_AFFINITY = Setting(
     env="ACCELERATE_CPU_AFFINITY",
     switch=True,
 )
+CPU_ALLOCATOR = Setting(
+    "cpu_allocator",
+    choice("huge_pages", "keep_freed", "system"),
+    "huge_pages",
+    "How glibc gets memory: huge_pages, keep_freed or system. Default: huge_pages for a job on the CPU.",
+    _HARDWARE,
+)
 
 QUIET = Setting(
     "quiet", boolean, False, "Print no notes, only why the job ended.", _OUTPUT, switch=True, aliases=("-q",)
