@@ -34,7 +34,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/training_step.py $(ARGS)
+	$(BIN)/python -m benchmarks.suite $(ARGS)
 
 # torch comes first and alone, so that nothing else chooses its build.
 $(VENV)/.torch:
