@@ -31,8 +31,8 @@ class InTransit(NamedTuple):
         return self.batch
 
 
-def has_side_stream(device: torch.device | None) -> bool:
-    return device is not None and device.type in _DEVICES_WITH_STREAMS
+def has_side_stream(device: torch.device) -> bool:
+    return device.type in _DEVICES_WITH_STREAMS
 
 
 def start_copy(batch: Any, device: torch.device, non_blocking: bool) -> Any:

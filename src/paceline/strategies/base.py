@@ -101,7 +101,7 @@ class Strategy:
 
     def adapt_loader(self, loader: PreparedLoader) -> None:
         """A loader has just been divided."""
-        if self.options.fast_path and has_side_stream(loader.device):
+        if self.options.fast_path and loader.device is not None and has_side_stream(loader.device):
             non_blocking = loader.non_blocking or loader.pin_memory
             loader.preload = functools.partial(start_copy, device=loader.device, non_blocking=non_blocking)
 
