@@ -13,7 +13,7 @@ from paceline.cli.main import main
 from paceline.core.config_file import default_config_path, load_config_from_file, write_config
 from paceline.core.errors import SettingError
 from paceline.utils import write_basic_config
-from tests.harness import paceline
+from tests.harness import paceline, run
 from tests.launch.support import plan
 
 
@@ -156,3 +156,8 @@ def test_the_checklist_notices_wrong_training(monkeypatch, capsys):
     monkeypatch.setattr(Accelerator, "backward", lambda self, loss: (2 * loss).backward())
     assert checklist.main() == 1
     assert "[FAILED] training steps match plain PyTorch (rank 0: the update differs" in capsys.readouterr().out
+
+
+def test_output_that_nobody_reads_gives_no_traceback():
+    result = run("bash", "-c", f"{sys.executable} -u -m paceline env | true; exit ${{PIPESTATUS[0]}}", check=False)
+    assert (result.returncode, result.stderr) == (141, "")
