@@ -1,8 +1,10 @@
 """Collectives and process helpers."""
 
+import dataclasses
 import itertools
 import logging
 import time
+import tracemalloc
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from datasets import Dataset
 
 from paceline import Accelerator, CollectiveError, PartialState, SettingError, utils
 from paceline.logging import get_logger
+from paceline.runtime import process
+from paceline.runtime.attempts import Attempt
 from tests.harness import Cases
 
 cases = Cases(__file__)
@@ -39,6 +43,33 @@ def test_what_is_gathered_does_not_depend_on_how_it_travels():
     for length in range(16384 // len(ranks) - 80, 16384 // len(ranks)):
         texts = ["\0" * (length + rank) for rank in ranks]
         assert utils.gather_object([texts[accelerator.process_index]]) == texts
+
+
+@cases.on(2)
+def test_a_gathered_tensor_and_the_result_can_still_be_resized():
+    own = torch.ones(2)
+    joined = Accelerator().gather(own)
+    assert len(own.resize_(100)) == len(joined.resize_(100)) == 100
+
+
+@cases.on(2)
+def test_a_large_object_is_not_copied_again_for_each_process():
+    items = [bytes(10**6 * PartialState().process_index)]
+    tracemalloc.start()
+    try:
+        assert list(map(len, utils.gather_object(items))) == [0, 10**6]
+        assert tracemalloc.get_traced_memory()[1] < 3 * 10**6
+    finally:
+        tracemalloc.stop()
+
+
+@cases.on(2)
+def test_bookkeeping_stays_off_the_device_where_one_channel_carries_both():
+    """As under gloo or MPI with GPUs. The meta device plays the GPU, and would lose what is put on it."""
+    group = dataclasses.replace(process.current().world, device=torch.device("meta"))
+    assert group.exchange("ranks", group.rank) == [0, 1]
+    voters = group.around(torch.distributed.new_group(), group.device)
+    assert Attempt(voters, lambda error: False, "").run(lambda: "voted") == "voted"
 
 
 @cases.on(2)

@@ -19,7 +19,6 @@ import torch.distributed as dist
 import xxhash
 
 from paceline.core.errors import CollectiveError
-from paceline.runtime.devices import CPU
 from paceline.runtime.group import Group
 from paceline.runtime.interception import POINT_TO_POINT, intercepting, timeout_of
 from paceline.runtime.stalls import ledger
@@ -122,8 +121,7 @@ class Attempt:
         if timeout != self._timeout:
             dist.distributed_c10d._set_pg_timeout(timeout, self._channel)
             self._timeout = timeout
-        device = self._voters.device if self._channel is self._voters.device_channel else CPU
-        own = torch.tensor([ballot, members], device=device)
+        own = torch.tensor([ballot, members], device=self._voters.host_device)
         everyones = own.new_empty((self._voters.size, 2))
         self._channel.allgather([list(everyones)], [own]).wait()
         votes = everyones.tolist()

@@ -45,7 +45,8 @@ def layout_of(tensor: torch.Tensor, enclose: bool = False) -> Layout:
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
     if not (enclose and is_plain and tensor.nbytes <= _ENCLOSED_BYTES):
         return Layout(tuple(tensor.shape), tensor.dtype)
-    return Layout(tuple(tensor.shape), tensor.dtype, as_bytes(as_block(tensor)).numpy().tobytes())
+    # A copy, because memory that numpy has seen can never be resized.
+    return Layout(tuple(tensor.shape), tensor.dtype, as_bytes(as_block(tensor)).clone().numpy().tobytes())
 
 
 def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: bool = True) -> Any:
@@ -79,7 +80,7 @@ def gather_rows(group: Group, tensor: torch.Tensor, layouts: list[Layout]) -> to
     if len(contents) == len(layouts):
         joined = tensor.new_empty((sum(lengths), *row_shape), dtype=dtype)
         if joined.numel():
-            as_bytes(joined).numpy().data[:] = b"".join(contents)
+            as_bytes(joined).copy_(torch.frombuffer(bytearray().join(contents), dtype=torch.uint8))
         return joined
     longest = max(lengths)
     if (tensor.shape, tensor.dtype) != ((longest, *row_shape), dtype):

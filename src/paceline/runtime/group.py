@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import pickle
 import struct
@@ -42,10 +43,17 @@ class Group:
     def around(cls, channel: dist.ProcessGroup, device: torch.device, timeout: timedelta | None = None) -> Group:
         """Wrap a torch process group. Every member of it must call this."""
         host = channel
-        if channel.size() > 1 and not any(name in dist.get_backend(channel) for name in ("gloo", "mpi", "fake")):
+        if channel.size() > 1 and not _carries_cpu_tensors(channel):
             host = _open_host_channel(channel, device, timeout) or channel
         ledger.open_tally(host.group_name)
         return cls(channel.rank(), channel.size(), device, channel, host)
+
+    @functools.cached_property
+    def host_device(self) -> torch.device:
+        """Where bookkeeping must be to travel over `host_channel`: the CPU, unless only the device is connected."""
+        channel = self.host_channel
+        is_device_only = channel is not None and channel is self.device_channel and not _carries_cpu_tensors(channel)
+        return self.device if is_device_only else CPU
 
     def exchange(self, operation: str, item: T) -> list[T]:
         """Every process's `item`, in rank order. Raises on all if they are not in the same `operation`."""
@@ -131,22 +139,25 @@ class Group:
                 dist.all_gather(parts, as_bytes(travelling), group=channel)
         return stacked.to(tensor.device)
 
-    def _gather_messages(self, message: bytes) -> list[bytes]:
-        """One round trip if all fit their envelopes, where torch's `all_gather_object` always takes two."""
+    def _gather_messages(self, message: bytes) -> list[memoryview]:
+        """One round trip if all fit their envelopes, where torch's `all_gather_object` always takes two.
+
+        The messages come with padding, which pickle ignores.
+        """
         room = max(_LEAST_ENVELOPE, _ALL_ENVELOPES // self.size)
         envelopes = self._gather_padded(_LENGTH.pack(len(message)) + message[:room], _LENGTH.size + room)
-        lengths = [_LENGTH.unpack_from(each)[0] for each in envelopes]
-        messages = [each[_LENGTH.size :] for each in envelopes]
-        if max(lengths) > room:
-            rests = self._gather_padded(message[room:], max(lengths) - room)
-            messages = [start + rest for start, rest in zip(messages, rests, strict=True)]
-        return [each[:length] for each, length in zip(messages, lengths, strict=True)]
+        longest = max(_LENGTH.unpack_from(each)[0] for each in envelopes)
+        if longest > room:
+            return self._gather_padded(message, longest)
+        return [each[_LENGTH.size :] for each in envelopes]
 
-    def _gather_padded(self, content: bytes, length: int) -> list[bytes]:
-        own, channel = self._route(torch.frombuffer(bytearray(content.ljust(length, b"\0")), dtype=torch.uint8))
+    def _gather_padded(self, content: bytes, length: int) -> list[memoryview]:
+        padded = bytearray(length)
+        memoryview(padded)[: len(content)] = content
+        own = torch.frombuffer(padded, dtype=torch.uint8).to(self.host_device)
         stacked = own.new_empty((self.size, length))
-        dist.all_gather(list(stacked.unbind()), own, group=channel)
-        return [row.tobytes() for row in stacked.cpu().numpy()]
+        dist.all_gather(list(stacked.unbind()), own, group=self.host_channel)
+        return [row.data for row in stacked.cpu().numpy()]
 
     def _entering(self, kind: str, label: str | None = None) -> ledger.Operation:
         """Tells the stall watch."""
@@ -178,6 +189,10 @@ def as_block(tensor: torch.Tensor) -> torch.Tensor:
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Backends refuse some dtypes, and none refuses bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _carries_cpu_tensors(channel: dist.ProcessGroup) -> bool:
+    return any(name in dist.get_backend(channel) for name in ("gloo", "mpi", "fake"))
 
 
 def _copy_back(tensor: torch.Tensor, travelled: torch.Tensor) -> None:
