@@ -20,7 +20,7 @@ from paceline.core.errors import CollectiveError, UsageError
 from paceline.runtime import attempts, memory
 from paceline.utils import find_executable_batch_size
 from tests.harness import Cases
-from tests.toys import Regression, mlp, regression_loss
+from tests.toys import Regression, mlp, regression_loss, weights_of
 
 cases = Cases(__file__, timeout=120)
 PLACES = ("loading", "forward", "backward", "step", "end")
@@ -147,6 +147,25 @@ def test_an_optimizer_that_stepped_on_some_processes_only_is_refused():
 
     with pytest.raises(UsageError, match=r"Rank 1 ran out of memory at batch size 2.*inside the function"):
         step()
+
+
+@cases.on(2)
+def test_a_model_prepared_outside_keeps_equal_replicas_after_a_step_on_some_processes_only():
+    accelerator = Accelerator()
+    model = accelerator.prepare(mlp())
+
+    @find_executable_batch_size(starting_batch_size=2)
+    def step(batch_size):
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        optimizer.zero_grad()
+        model(torch.ones(3)).backward()
+        if batch_size == 2 and accelerator.is_main_process:
+            exhaust_memory()
+        optimizer.step()
+        return accelerator.gather(weights_of(model)[None])
+
+    first, second = step()
+    assert torch.equal(first, second) and not model._forward_pre_hooks
 
 
 @cases.on(2)
