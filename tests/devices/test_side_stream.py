@@ -1,6 +1,7 @@
 """The order of calls around a copy on a side stream. The streams are doubles, and the meta device plays the GPU."""
 
 import contextlib
+import pickle
 from collections import UserDict
 from types import SimpleNamespace
 
@@ -69,3 +70,13 @@ def test_a_batch_that_may_hide_tensors_is_copied_the_plain_way():
             assert [batch[0].is_meta for batch in batches_of([[item]] * 2)] == [True, True]
         assert [batch.is_meta for batch in batches_of([torch.ones(1)] * 2, fast_path=False)] == [True, True]
     assert not events
+
+
+@cases.on(1)
+def test_the_copy_follows_the_loaders_device():
+    loader = pickle.loads(pickle.dumps(Accelerator().prepare(DataLoader(torch.ones(3), 1))))
+    for device in ("meta", torch.device("cpu"), None):
+        loader.device = device
+        with recorded_events() as events:
+            assert [batch.device.type for batch in loader] == [str(device or "cpu")] * 3
+        assert bool(events) == (device == "meta")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, TypeVar, cast
@@ -17,7 +18,7 @@ from paceline.data.passes import LoaderOwner, Pass, open_passes
 from paceline.data.progress import Progress
 from paceline.data.samplers import sampler_chain
 from paceline.data.tickets import Deal, Snapshot, Ticket
-from paceline.data.transfer import InTransit
+from paceline.data.transfer import InTransit, has_side_stream, start_copy
 from paceline.runtime import process, randomness
 from paceline.runtime.group import Group
 
@@ -35,6 +36,7 @@ class PreparedLoader(DataLoader[Any]):
         number: Its place among the loaders that its Accelerator has prepared.
         is_undivided: The loader was never prepared, and only skips batches.
         preload: Starts the transfer of the batch that is read ahead.
+        uses_side_stream: Without `preload`, copy that batch on a stream of its own, if the device has streams.
     """
 
     feed: Feed
@@ -51,6 +53,7 @@ class PreparedLoader(DataLoader[Any]):
     is_undivided = False
     number = 0
     preload: Callable[[Any], Any] | None = None
+    uses_side_stream = False
 
     @classmethod
     def around(cls: type[_Loader], feed: Feed, **attributes: Any) -> _Loader:
@@ -151,7 +154,7 @@ class PreparedLoader(DataLoader[Any]):
         outer = next((each for each in open_passes if each.loader.progress is self.progress and each.trained), None)
         random_before = None if self.choose_seed is None else randomness.capture(self.device)
         current, deals, deal = self._begin(pad)
-        if (preload := self.preload) is not None:
+        if (preload := self.preload or self._side_stream_copy()) is not None:
             deals = ((ticket, preload(batch)) for ticket, batch in deals)
         watches_randomness = current.seed is None and not self.num_workers
         try:
@@ -179,6 +182,12 @@ class PreparedLoader(DataLoader[Any]):
             self.progress.finish(current)
         finally:
             self._close(current, outer, random_before)
+
+    def _side_stream_copy(self) -> Callable[[Any], Any] | None:
+        """Chosen for each pass, since a script may set another device."""
+        if not self.uses_side_stream or self.device is None or not has_side_stream(device := torch.device(self.device)):
+            return None
+        return functools.partial(start_copy, device=device, non_blocking=self.non_blocking or self.pin_memory)
 
     def _close(self, current: Pass, outer: Pass | None, random_before: randomness.RandomState | None) -> None:
         """A pass that did not train, such as a peek or an evaluation, leaves a training run as it found it."""

@@ -53,7 +53,8 @@ def _side_stream(device: torch.device) -> Any:
 
 def _is_plain(leaf: object) -> bool:
     if type(leaf) is torch.Tensor:
-        return leaf.is_cpu and leaf.layout is torch.strided and not (leaf.requires_grad or leaf.is_nested)
+        is_special = leaf.requires_grad or leaf.is_nested or leaf.is_quantized
+        return leaf.is_cpu and leaf.layout is torch.strided and not is_special
     return isinstance(leaf, _PLAIN_VALUES)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -15,7 +14,6 @@ from paceline.core.enums import DistributedType
 from paceline.core.errors import UnsupportedError
 from paceline.data.loader import PreparedLoader
 from paceline.data.passes import Pass
-from paceline.data.transfer import has_side_stream, start_copy
 from paceline.optim.optimizer import AcceleratedOptimizer
 from paceline.optim.scheduler import AcceleratedScheduler
 from paceline.precision.policy import Precision
@@ -101,9 +99,7 @@ class Strategy:
 
     def adapt_loader(self, loader: PreparedLoader) -> None:
         """A loader has just been divided."""
-        if self.options.fast_path and loader.device is not None and has_side_stream(loader.device):
-            non_blocking = loader.non_blocking or loader.pin_memory
-            loader.preload = functools.partial(start_copy, device=loader.device, non_blocking=non_blocking)
+        loader.uses_side_stream = self.options.fast_path
 
     def batch_begins(self, current: Pass, batch: Any) -> None:
         """The loop is about to get this batch."""
