@@ -1,5 +1,7 @@
 """Tuning glibc's allocator."""
 
+import sys
+
 import pytest
 
 from paceline.core.errors import SettingError
@@ -62,3 +64,12 @@ def test_a_cpu_build_of_torch_is_known_without_loading_it():
 
     assert hardware.is_cpu_build() == torch.__version__.endswith("+cpu")
     assert not hardware.is_cpu_build() or torch.accelerator.current_accelerator() is None
+
+
+def test_a_gpu_build_that_shadows_a_cpu_build_is_not_taken_for_it(tmp_path, monkeypatch):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.13.0+cu130'")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    assert not hardware.is_cpu_build()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 from types import ModuleType
 
@@ -58,10 +58,9 @@ def cpu_quotas(root: Path) -> Iterator[float]:
 
 def is_cpu_build() -> bool:
     """Whether torch is known to have no accelerator, without the seconds that it takes to load."""
-    try:
-        is_marked = metadata.version("torch").endswith("+cpu")
-    except metadata.PackageNotFoundError:
-        return False
+    # The metadata's version may be that of another torch, which this one shadows or has overwritten.
+    origin = getattr(util.find_spec("torch"), "origin", None)
+    is_marked = origin is not None and "+cpu'" in _read(Path(origin).with_name("version.py"))
     return is_marked and not metadata.entry_points(group="torch.backends")
 
 
