@@ -14,7 +14,7 @@ from benchmarks.suite.hardware import Hardware
 
 
 def main():
-    names = [work.name for work in catalogue(2)]
+    names = [work.name for work in catalogue(2, on_cpu=True)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"Default: all of {', '.join(names)}.")
     parser.add_argument("--rounds", type=int, help="Timed turns of each side. Default: each work's own number.")
@@ -32,8 +32,11 @@ def main():
     # An installed package has its bytecode, and an editable one may not.
     compileall.compile_dir(Path(paceline.__file__).parent, quiet=2)
     hardware, results = Hardware.find(arguments.cpu), {}
+    works = catalogue(hardware.processes, on_cpu=not hardware.gpus)
+    if unsuited := set(arguments.works) - {work.name for work in works}:
+        parser.error(f"{', '.join(sorted(unsuited))} cannot be measured on {hardware.name}. Pass --cpu.")
     print(f"On {hardware.name}. Speed is the first side's time over this side's, turn by turn.\n\n{report.HEADER}")
-    for work in catalogue(hardware.processes):
+    for work in works:
         if work.name in (arguments.works or names):
             results[work.name] = compare(work, arguments.rounds or work.rounds, hardware, arguments.folder)
             print(*report.rows(results[work.name]), sep="\n", flush=True)

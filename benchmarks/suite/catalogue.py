@@ -44,8 +44,8 @@ def with_and_without(label, **options):
     return {"Default": Job("paceline"), label: Job("paceline", options)}
 
 
-def catalogue(processes):
-    """`processes` is how many the works for two can have."""
+def catalogue(processes, on_cpu):
+    """The works that mean something here. `processes` is how many those for two can have."""
     accelerator = "from accelerate import Accelerator; Accelerator().print('ready')"
     fabric = "from lightning_fabric import Fabric; Fabric().print('ready')"
     launches = {
@@ -66,7 +66,7 @@ def catalogue(processes):
     memory = {name: Job("paceline", flags=(f"--cpu_allocator={name}",)) for name in allocators}
     exact_encoder = with_and_without("global_batch_size", global_batch_size=4 * processes)
     exact_mlp = with_and_without("global_batch_size", global_batch_size=16)
-    return [
+    works = [
         encoder("step", "DistilBERT step, 4 x 32 tokens", peers(), 1.7, 20),
         encoder("long_step", "DistilBERT step, 8 x 64 tokens", peers(), 1.3, 12, sequences=8, tokens=64),
         mlp("mlp", "Tiny MLP step", peers(), 1.6),
@@ -97,7 +97,10 @@ def catalogue(processes):
         ),
         encoder("exact_step", "DistilBERT step, 4 x 32 tokens", exact_encoder, 0.97, 40),
         mlp("exact_mlp", "Tiny MLP step", exact_mlp, 0.97),
-        encoder("shard_optimizer", "DistilBERT step, 4 x 32 tokens", sharded, None, 20),
-        encoder("allocator", "DistilBERT step, 4 x 32 tokens", memory, None, 20),
-        Work("ragged", "DistilGPT2 step, 32 to 256 tokens", memory, None, 20, "training.ragged_step", warm_up=2),
     ]
+    if processes > 1:
+        works.append(encoder("shard_optimizer", "DistilBERT step, 4 x 32 tokens", sharded, None, 20))
+    if on_cpu:
+        works.append(encoder("allocator", "DistilBERT step, 4 x 32 tokens", memory, None, 20))
+        works.append(Work("ragged", "DistilGPT2 step, 32 to 256 tokens", memory, None, 20, "training.ragged_step"))
+    return works

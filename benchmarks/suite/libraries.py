@@ -30,7 +30,7 @@ class WithAccelerator:
         return self.accelerator.prepare(model, torch.optim.AdamW(model.parameters(), rate))
 
     def loader(self, dataset, batch_size):
-        return self.accelerator.prepare(DataLoader(dataset, batch_size))
+        return self.accelerator.prepare(DataLoader(dataset, batch_size, pin_memory=not ON_CPU))
 
 
 class WithFabric:
@@ -45,14 +45,14 @@ class WithFabric:
         return self.fabric.setup(model, torch.optim.AdamW(model.parameters(), rate))
 
     def loader(self, dataset, batch_size):
-        return self.fabric.setup_dataloaders(DataLoader(dataset, batch_size))
+        return self.fabric.setup_dataloaders(DataLoader(dataset, batch_size, pin_memory=not ON_CPU))
 
     def gather(self, tensors):
         return [each.flatten() for each in self.fabric.all_gather(tensors)]
 
 
 class ByHand:
-    """Plain PyTorch, with the fused optimizer and DDP's bucket views."""
+    """Plain PyTorch, with the fused optimizer, DDP's bucket views and one collective for a gather."""
 
     backward, accumulate = staticmethod(torch.Tensor.backward), contextlib.nullcontext
 
@@ -83,10 +83,10 @@ class ByHand:
     def gather(self, tensors):
         if self.processes == 1:
             return tensors
-        joined = [each.new_empty(self.processes * len(each)) for each in tensors]
-        for whole, part in zip(joined, tensors, strict=True):
-            torch.distributed.all_gather(list(whole.chunk(self.processes)), part)
-        return joined
+        stacked = torch.stack(tensors, dim=1)
+        joined = stacked.new_empty(self.processes * len(stacked), len(tensors))
+        torch.distributed.all_gather(list(joined.chunk(self.processes)), stacked)
+        return joined.unbind(1)
 
 
 class _Moved:

@@ -37,8 +37,10 @@ class Job:
     def started(self, work, processes, folder, env):
         address, log = str(folder / f"{id(self)}.socket"), folder / f"{id(self)}.log"
         options = json.dumps(work.options | self.options)
-        command = [*self._launcher(processes, env), "-m", "benchmarks.suite.worker"]
+        command = [*self._launcher(processes), "-m", "benchmarks.suite.worker"]
         command += [address, work.function, self.library, options]
+        if self.library == "torch" and "ACCELERATE_USE_CPU" in env:
+            env = env | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Part of tuning by hand.
         with Listener(address) as listener, log.open("w") as output:
             launcher = subprocess.Popen(command, env=env, cwd=folder, stdout=output, stderr=output)
             try:
@@ -53,7 +55,7 @@ class Job:
             finally:
                 _end(launcher)
 
-    def _launcher(self, processes, env):
+    def _launcher(self, processes):
         if self.library == "paceline":
             return [sys.executable, "-m", "paceline", "launch", f"--num_processes={processes}", *self.flags]
         if processes == 1:

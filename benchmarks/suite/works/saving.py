@@ -3,9 +3,9 @@
 import os
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
-import torch.distributed.checkpoint as distributed_checkpoint
 
 from benchmarks.suite.libraries import connect
 
@@ -18,7 +18,7 @@ def stall(turns, library, megabytes):
         torch.nn.init.constant_(parameter, 0.5)
     model, optimizer = side.trainable(model, 1e-3)
     for parameter in model.parameters():
-        parameter.grad = torch.ones_like(parameter)
+        parameter.grad = torch.full_like(parameter, 10)
     optimizer.step()
     optimizer.zero_grad()
     save, load = {"fabric": _with_fabric, "torch": _by_hand}.get(library, _with_accelerator)(side, model, optimizer)
@@ -26,15 +26,19 @@ def stall(turns, library, megabytes):
         folder = tempfile.mkdtemp(dir=".")
         with turns.timing():
             pending = save(f"{folder}/state", background=library == "paceline")
-        with torch.no_grad():  # Training goes on, and must not leak into the checkpoint.
-            for parameter in model.parameters():
-                parameter.zero_()
+        for tensor in _state_of(model, optimizer):  # Training goes on, and must not leak into the checkpoint.
+            tensor.zero_()
         if library in ("paceline", "torch"):
             pending.result()
         load(f"{folder}/state")
         shutil.rmtree(folder)
         os.sync()
-        turns.report(*(parameter.detach().mean() for parameter in model.parameters()))
+        turns.report(*(tensor.min() for tensor in _state_of(model, optimizer)))
+
+
+def _state_of(model, optimizer):
+    moments = [state[name] for state in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq", "step")]
+    return [parameter.detach() for parameter in model.parameters()] + moments
 
 
 def _with_accelerator(side, model, optimizer):
@@ -50,8 +54,17 @@ def _with_fabric(side, model, optimizer):
 
 
 def _by_hand(side, model, optimizer):
-    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-    return (
-        lambda place, background: distributed_checkpoint.async_save(state, checkpoint_id=place),
-        lambda place: distributed_checkpoint.load(state, checkpoint_id=place),
-    )
+    """A bare copy into memory that is kept for it, which a thread then writes."""
+    tensors, writer = _state_of(model, optimizer), ThreadPoolExecutor(1)
+    copies = [torch.empty_like(each, device="cpu", pin_memory=not each.is_cpu) for each in tensors]
+
+    def save(place, background):
+        for copy, tensor in zip(copies, tensors, strict=True):
+            copy.copy_(tensor)
+        return writer.submit(torch.save, copies, place)
+
+    def load(place):
+        for tensor, saved in zip(tensors, torch.load(place, mmap=True), strict=True):
+            tensor.copy_(saved)
+
+    return save, load
