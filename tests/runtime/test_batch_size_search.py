@@ -100,6 +100,29 @@ def test_hsdp():
 
 
 @cases.on(4)
+def test_a_sharded_model_prepared_outside_is_refused_if_its_copies_have_drifted():
+    def search(copies):
+        layout = ParallelismConfig(dp_replicate_size=copies, dp_shard_size=4 // copies)
+        accelerator = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin(), parallelism_config=layout)
+        model = accelerator.prepare(mlp())
+
+        def step(batch_size):
+            optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+            optimizer.zero_grad()
+            accelerator.backward(model(torch.ones(3)).sum())
+            if batch_size == 2 and accelerator.is_main_process:
+                exhaust_memory()
+            optimizer.step()
+            return batch_size
+
+        return find_executable_batch_size(step, 2)()
+
+    assert search(copies=1) == 1
+    with pytest.raises(UsageError, match=r"Rank 0 ran out of memory at batch size 2.*prepare the model inside"):
+        search(copies=2)
+
+
+@cases.on(4)
 def test_groups_may_make_different_numbers_of_calls():
     rank = Accelerator().process_index
     pair, _ = dist.new_subgroups(2)

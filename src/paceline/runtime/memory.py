@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import inspect
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from paceline.core.errors import PacelineError, UsageError
 from paceline.runtime import process
 from paceline.runtime.attempts import LONGEST_ATTEMPT, Attempt
 from paceline.runtime.devices import accelerator_type
 from paceline.runtime.group import Group
+from paceline.runtime.uneven_steps import OptimizerSteps
 
 _VOTE = "find_executable_batch_size, to agree on the next size"
 _OUT_OF_MEMORY_SIGNS = (
@@ -78,7 +75,7 @@ def find_executable_batch_size(
             inspect.signature(function).bind(batch_size, *args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{error}. The decorator supplies the batch size: call the function without it.") from None
-        voters, steps = _voters(), _OptimizerSteps()
+        voters, steps = _voters(), OptimizerSteps()
         while batch_size > 0:
             clear_device_cache(garbage_collection=True)
             attempt = Attempt(voters, should_reduce_batch_size, f"at batch size {batch_size}")
@@ -92,62 +89,6 @@ def find_executable_batch_size(
         raise UsageError("Memory ran out at every batch size. Use a smaller model, shorter inputs or sharding.")
 
     return search
-
-
-class _OptimizerSteps:
-    """An optimizer that outlives an attempt must have taken the same steps on every process, or the replicas drift."""
-
-    def __init__(self) -> None:
-        self._count, self._is_mid_step = 0, False
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._uneven: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
-
-    @contextlib.contextmanager
-    def counting(self) -> Iterator[None]:
-        self._count, self._is_mid_step = 0, False
-        self._stepped.clear()
-        with register_optimizer_step_pre_hook(self._check), register_optimizer_step_post_hook(self._record):
-            yield
-
-    def compare(self, voters: Group, news: str) -> None:
-        counts, mid_step = zip(*voters.exchange(_VOTE, (self._count, self._is_mid_step)), strict=True)
-        is_uneven = len(set(counts)) > 1
-        if is_uneven:
-            self._uneven.update(dict.fromkeys(self._stepped, news))
-        if voters.size > 1 and (is_uneven or any(mid_step)):
-            # Nothing else knows of them all, since a script may make its own.
-            for each in gc.get_objects():
-                if issubclass(type(each), DistributedDataParallel):
-                    _level_before_training(each)
-
-    def _check(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in self._uneven:
-            raise UsageError(
-                f"{self._uneven[optimizer]} before a step that other ranks took, so this optimizer's state differs "
-                "between them. Make the optimizer inside the function, or pass a smaller starting_batch_size."
-            )
-        self._is_mid_step = True
-
-    def _record(self, optimizer: Optimizer, *_: Any) -> None:
-        self._count, self._is_mid_step = self._count + 1, False
-        self._stepped.add(optimizer)
-
-
-def _level_before_training(wrapper: DistributedDataParallel) -> None:
-    """Give all replicas the first one's weights, as a new wrapper would, if this one is trained again."""
-
-    def level(*_: Any) -> None:
-        if not torch.is_grad_enabled():  # One process may be evaluating alone.
-            return
-        for name, parameter in wrapper.module.named_parameters():
-            is_replicated = type(parameter.data) is torch.Tensor and name not in wrapper.parameters_to_ignore
-            if parameter.requires_grad and is_replicated:
-                weights = parameter.detach().contiguous()
-                torch.distributed.broadcast(weights, group=wrapper.process_group, group_src=0)
-                parameter.detach().copy_(weights)
-        handle.remove()
-
-    handle = wrapper.register_forward_pre_hook(torch.compiler.disable(level))
 
 
 def _voters() -> Group:
