@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	$(BIN)/paceline launch --cpu --num_processes 2 examples/fine_tune.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-cluster: $(VENV)/.dev
 	bash tests/cluster/run $(BIN)/python
