@@ -84,7 +84,12 @@ CASES = [
     (resuming, "200 to 2,000 tensors", {"layers": 100}, {"layers": 1000}),
     (resuming, "100,000 to 1M samples", {"samples": 10**5}, {"samples": 10**6}),
     (gathering, "100 to 1,000 batches", {"batches": 100, "batch_size": 16}, {"batches": 1000, "batch_size": 16}),
-    (gathering, "16 to 160 samples a batch", {"batches": 100, "batch_size": 16}, {"batches": 100, "batch_size": 160}),
+    (
+        gathering,
+        "16 to 160 samples a batch, 100 batches",
+        {"batches": 100, "batch_size": 16},
+        {"batches": 100, "batch_size": 160},
+    ),
 ]
 NAMES = {preparing: "`prepare`", resuming: "`resume`", gathering: "`gather_for_metrics`"}
 

@@ -68,7 +68,7 @@ def catalogue(processes, on_cpu):
     exact_mlp = with_and_without("global_batch_size", global_batch_size=16)
     works = [
         encoder("step", "DistilBERT step, 4 x 32 tokens", peers(), 1.7, 20),
-        encoder("long_step", "DistilBERT step, 8 x 64 tokens", peers(), 1.3, 12, sequences=8, tokens=64),
+        encoder("long_step", "DistilBERT step, 8 x 64 tokens", peers(), 1.3, 30, sequences=8, tokens=64),
         mlp("mlp", "Tiny MLP step", peers(), 1.6),
         Work(
             "offload",
