@@ -59,6 +59,7 @@ def fork_ranks(processes):
     for rank in range(processes):
         ranks.append(os.fork())
         if ranks[-1] == 0:
+            faulthandler.enable()
             faulthandler.register(signal.SIGUSR2)
             if processes > 1:
                 os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))

@@ -60,6 +60,7 @@ def test_a_large_object_is_not_copied_again_for_each_process():
         assert list(map(len, utils.gather_object(items))) == [0, 10**6]
         assert tracemalloc.get_traced_memory()[1] < 3 * 10**6
     finally:
+        time.sleep(0.5)  # Python 3.11 crashes if tracing stops while one of gloo's threads is entering it.
         tracemalloc.stop()
 
 

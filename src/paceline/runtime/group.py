@@ -152,9 +152,10 @@ class Group:
         return [each[_LENGTH.size :] for each in envelopes]
 
     def _gather_padded(self, content: bytes, length: int) -> list[memoryview]:
-        padded = bytearray(length)
-        memoryview(padded)[: len(content)] = content
-        own = torch.frombuffer(padded, dtype=torch.uint8).to(self.host_device)
+        # torch's own memory: gloo's thread may be the last to hold it, and would need Python's lock to free a buffer.
+        padded = torch.zeros(length, dtype=torch.uint8, device=CPU)
+        padded.numpy().data[: len(content)] = content
+        own = padded.to(self.host_device)
         stacked = own.new_empty((self.size, length))
         dist.all_gather(list(stacked.unbind()), own, group=self.host_channel)
         return [row.data for row in stacked.cpu().numpy()]
