@@ -24,7 +24,9 @@ def tunables(*flags):
 
 
 @pytest.fixture
-def new_glibc(monkeypatch):
+def new_glibc(monkeypatch, tmp_path):
+    (tmp_path / "enabled").write_text("always [madvise] never")
+    monkeypatch.setattr(allocator, "_KERNEL_SWITCH", tmp_path / "enabled")
     monkeypatch.setattr(allocator, "glibc_release", lambda: (2, 36))
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
 
@@ -49,6 +51,12 @@ def test_the_default_gives_way_and_a_choice_is_refused(new_glibc, monkeypatch):
     monkeypatch.setattr(allocator, "glibc_release", tuple)
     assert tunables("--cpu") is None
     with pytest.raises(SettingError, match=r"needs glibc 2\.35"):
+        tunables("--cpu_allocator", "huge_pages")
+
+
+def test_huge_pages_are_refused_where_the_kernel_gives_none(new_glibc, tmp_path):
+    (tmp_path / "enabled").write_text("always madvise [never]")
+    with pytest.raises(SettingError, match="transparent huge pages, which are off"):
         tunables("--cpu_allocator", "huge_pages")
 
 

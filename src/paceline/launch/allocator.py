@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+from pathlib import Path
 
 from paceline.core.errors import SettingError
 from paceline.core.settings import Resolved, conflict
 
 _VARIABLE = "GLIBC_TUNABLES"
+_KERNEL_SWITCH = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 # With the first release of glibc that knows them.
 _TUNABLES = {
     "huge_pages": ((2, 35), "glibc.malloc.hugetlb=1"),
@@ -29,6 +31,8 @@ def allocator_environment(choice: Resolved[str], is_on_cpu: bool) -> dict[str, s
         return {} if inherited == present else {_VARIABLE: ":".join(inherited)}
     if not choice.is_given and (not is_on_cpu or inherited != present):
         return {}
+    if choice.is_given and choice.value == "huge_pages" and not has_huge_pages():
+        raise SettingError(f"{choice} needs transparent huge pages, which are off on this system. Remove it.")
     release, tunables = _TUNABLES[choice.value]
     own = [each for each in inherited if each.startswith("glibc.malloc.")]
     own += [name for name in os.environ if name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_"))]
@@ -39,6 +43,10 @@ def allocator_environment(choice: Resolved[str], is_on_cpu: bool) -> dict[str, s
     if own:
         raise conflict(choice, f"{own[0]} in the environment", "Keep one of them.")
     raise SettingError(f"{choice} needs glibc {release[0]}.{release[1]} or later, which this system lacks. Remove it.")
+
+
+def has_huge_pages() -> bool:
+    return _KERNEL_SWITCH.exists() and "[never]" not in _KERNEL_SWITCH.read_text()
 
 
 def glibc_release() -> tuple[int, ...]:
