@@ -12,17 +12,17 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-cluster: $(VENV)/.dev
-	bash tests/cluster/run $(BIN)/python
+	bash tests/integration/cluster/run $(BIN)/python
 
 # These six libraries are large, so they go into a second environment that also sees the first.
 test-trackers: $(VENV)/.dev
 	$(BIN)/python -m venv --without-pip $(VENV)-trackers
 	$(BIN)/python -c 'import site; print(*site.getsitepackages())' > "$$(echo $(VENV)-trackers/lib/*/site-packages)/dev.pth"
-	$(VENV)-trackers/bin/python -m pip install --quiet --requirement tests/tracking/requirements.txt
-	$(VENV)-trackers/bin/python -m pytest tests/tracking $(ARGS)
+	$(VENV)-trackers/bin/python -m pip install --quiet --requirement tests/integration/tracking/requirements.txt
+	$(VENV)-trackers/bin/python -m pytest tests/integration/tracking $(ARGS)
 
 test-xla:
-	PYTHON=$(PYTHON) bash tests/xla/run
+	PYTHON=$(PYTHON) bash tests/integration/xla/run
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
@@ -50,5 +50,5 @@ $(VENV)/.demo: $(VENV)/.torch pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.torch pyproject.toml constraints.txt
 	DS_ACCELERATOR=cpu $(PIP) --editable ".[dev]"
 	$(PIP) --no-deps --upgrade --target $(VENV)/transformer-engine transformer-engine==2.21.0
-	$(PIP) --no-deps --upgrade --target $(VENV)/sagemaker-training --requirement tests/sagemaker/toolkit.txt
+	$(PIP) --no-deps --upgrade --target $(VENV)/sagemaker-training --requirement tests/integration/sagemaker/toolkit.txt
 	touch $@

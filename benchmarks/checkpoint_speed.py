@@ -83,7 +83,7 @@ def main():
     parser.add_argument("--saves", type=int, default=6, help="at least 2: the first is reported apart")
     parser.add_argument("--folder", help="where to save. Default: the temporary folder")
     options = parser.parse_args()
-    for module in ("torch._dynamo", "accelerate", "paceline.api"):
+    for module in ("torch._dynamo", "accelerate", "paceline._api"):
         importlib.import_module(module)
     for way in WAYS:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:

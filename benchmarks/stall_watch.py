@@ -41,9 +41,10 @@ def cpu_time_of_watch():
 
 def measure(arguments):
     from paceline import Accelerator
-    from paceline.runtime import connecting, process
-    from paceline.runtime.stalls import ledger
-    from paceline.runtime.stalls.watch import stop_watch
+    from paceline._internal.runtime import process
+    from paceline._internal.runtime.distributed import init_process_group
+    from paceline._internal.runtime.watchdog import collective_log
+    from paceline._internal.runtime.watchdog.watchdog import stop_watch
 
     accelerator = Accelerator(cpu=True)
     step, world = make_step(accelerator), process.current().world
@@ -53,10 +54,10 @@ def measure(arguments):
     for _ in range(arguments.rounds):
         stop_watch()
         times["off"] += [step() for _ in range(arguments.steps)]
-        connecting.watch_existing_group(process.place(), process.current().device)
+        init_process_group.watch_existing_group(process.place(), process.current().device)
         times["on"] += [step() for _ in range(arguments.steps)]
         thread_seconds += cpu_time_of_watch()
-        collectives += sum(operations[-1][0] for operations in ledger.recent_operations().values())
+        collectives += sum(operations[-1][0] for operations in collective_log.recent_operations().values())
     stop_watch()
 
     def keep_books():

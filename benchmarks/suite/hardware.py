@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.launch.hardware import usable_cores
+from paceline._internal.launch.hardware import usable_cores
 
 # In a process of its own: a child's peak memory starts from its parent's.
 _PROBE = """

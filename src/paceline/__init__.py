@@ -12,30 +12,30 @@ TYPE_CHECKING = False  # Every launched Python process imports this file, so it 
 if TYPE_CHECKING:
     from typing import Any
 
-    from paceline.api import *  # noqa: F403
+    from paceline._api import *  # noqa: F403
 
 __version__ = "0.1.0"
 
 
 def install() -> None:
     """Make `import accelerate` give Paceline in this process. Call it before anything imports that name."""
-    importlib.import_module("paceline.compat.finder").install()
+    importlib.import_module("paceline._internal.compat.finder").install()
 
 
 def __getattr__(name: str) -> Any:
-    from paceline.compat.paths import MODULES
+    from paceline._internal.compat.paths import MODULES
 
     if name in MODULES:
         return importlib.import_module(f"paceline.{name}")
     if name == "__all__":
         return [*__dir__()]
     if not name.startswith("_") and importlib.import_module("importlib.util").find_spec(f"paceline.{name}") is None:
-        api = importlib.import_module("paceline.api")
+        api = importlib.import_module("paceline._api")
         if hasattr(api, name):
             return getattr(api, name)
-    raise importlib.import_module("paceline.compat.missing").missing_name("paceline", name, sys._getframe(1))
+    raise importlib.import_module("paceline._internal.compat.missing").missing_name("paceline", name, sys._getframe(1))
 
 
 def __dir__() -> list[str]:
-    api = vars(importlib.import_module("paceline.api"))
+    api = vars(importlib.import_module("paceline._api"))
     return sorted(["install", *(name for name in api if not name.startswith("_"))])

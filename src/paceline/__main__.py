@@ -1,4 +1,8 @@
-from paceline.cli.main import main
+"""The `paceline` command."""
+
+from paceline._internal.cli.main import main
+
+__all__ = ["main"]
 
 if __name__ == "__main__":
     main()

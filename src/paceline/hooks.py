@@ -1,20 +1,20 @@
 """Hooks around a module's forward pass."""
 
-from paceline.bigmodel.alignment import AlignDevicesHook
-from paceline.bigmodel.attaching import (
+from paceline._internal.bigmodel.hooks.align_devices import AlignDevicesHook
+from paceline._internal.bigmodel.hooks.attach import (
     attach_align_device_hook,
     attach_align_device_hook_on_blocks,
     attach_execution_device_hook,
 )
-from paceline.bigmodel.casting import LayerwiseCastingHook
-from paceline.bigmodel.hooking import (
+from paceline._internal.bigmodel.hooks.base import (
     ModelHook,
     SequentialHook,
     add_hook_to_module,
     remove_hook_from_module,
     remove_hook_from_submodules,
 )
-from paceline.bigmodel.model_offload import CpuOffload, UserCpuOffloadHook
+from paceline._internal.bigmodel.hooks.cpu_offload import CpuOffload, UserCpuOffloadHook
+from paceline._internal.bigmodel.hooks.layerwise_casting import LayerwiseCastingHook
 
 __all__ = [
     "AlignDevicesHook",

@@ -1,5 +1,5 @@
 """Inference across processes."""
 
-from paceline.bigmodel.pipeline import prepare_pippy
+from paceline._internal.bigmodel.pipeline import prepare_pippy
 
 __all__ = ["prepare_pippy"]

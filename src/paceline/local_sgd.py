@@ -1,5 +1,5 @@
 """Local SGD."""
 
-from paceline.accelerator.local_sgd import LocalSGD
+from paceline._internal.accelerator.local_sgd import LocalSGD
 
 __all__ = ["LocalSGD"]

@@ -1,5 +1,5 @@
 """Logging from several processes."""
 
-from paceline.runtime.console import MultiProcessAdapter, get_logger
+from paceline._internal.runtime.logging_and_tqdm import MultiProcessAdapter, get_logger
 
 __all__ = ["MultiProcessAdapter", "get_logger"]

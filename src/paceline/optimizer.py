@@ -1,5 +1,5 @@
 """The prepared optimizer."""
 
-from paceline.optim.optimizer import AcceleratedOptimizer
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
 
 __all__ = ["AcceleratedOptimizer"]

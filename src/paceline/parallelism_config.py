@@ -1,6 +1,6 @@
 """The layout of a sharded model."""
 
-from paceline.strategies.layout import (
+from paceline._internal.strategies.parallelism_config import (
     DeepSpeedSequenceParallelConfig,
     ParallelismConfig,
     TorchContextParallelConfig,

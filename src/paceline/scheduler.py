@@ -1,5 +1,5 @@
 """The prepared scheduler."""
 
-from paceline.optim.scheduler import AcceleratedScheduler
+from paceline._internal.optim.scheduler import AcceleratedScheduler
 
 __all__ = ["AcceleratedScheduler"]

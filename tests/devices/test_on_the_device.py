@@ -7,8 +7,8 @@ from torch.optim import AdamW
 from torch.utils.data import DataLoader
 
 from paceline import Accelerator, FullyShardedDataParallelPlugin, cpu_offload, disk_offload
-from tests.harness import Cases, gpu_count
-from tests.toys import Regression, mlp, regression_loss, weights_of
+from tests.support.harness import Cases, gpu_count
+from tests.support.toys import Regression, mlp, regression_loss, weights_of
 
 cases = Cases(__file__, on_gpus=True)
 RATE, BATCH = 0.01, 8

@@ -1,6 +1,6 @@
 """What the `accelerate` command calls."""
 
-from paceline.cli.main import main
+from paceline._internal.cli.main import main
 
 __all__ = ["main"]
 

@@ -1,6 +1,6 @@
 """Config files."""
 
-from paceline.core.config_file import default_config_path, load_config_from_file
+from paceline._internal.core.config_file import default_config_path, load_config_from_file
 
 default_config_file = str(default_config_path())
 

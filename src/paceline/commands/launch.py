@@ -2,8 +2,8 @@
 
 import sys
 
-from paceline.cli.commands.launch import launch_command, launch_command_parser
-from paceline.cli.main import main as _run_command
+from paceline._internal.cli.commands.launch import launch_command, launch_command_parser
+from paceline._internal.cli.main import main as _run_command
 
 __all__ = ["launch_command", "launch_command_parser", "main"]
 

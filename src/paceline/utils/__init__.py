@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from paceline.compat.missing import explaining as _explaining
+from paceline._internal.compat.missing import explaining as _explaining
 from paceline.parallelism_config import *
 from paceline.utils.ao import *
 from paceline.utils.bnb import *

@@ -1,21 +1,25 @@
 """FP8, mixed precision and compilation."""
 
-from paceline.loop.precision import get_grad_scaler, get_mixed_precision_context_manager
-from paceline.precision.recipes import (
+from paceline._internal.accelerator.state_precision import get_grad_scaler, get_mixed_precision_context_manager
+from paceline._internal.precision.fp8.recipes import (
     AORecipeKwargs,
     FP8BackendType,
     FP8RecipeKwargs,
     MSAMPRecipeKwargs,
     TERecipeKwargs,
 )
-from paceline.precision.torchao_layers import convert_model_to_fp8_ao, has_ao_layers
-from paceline.precision.transformer_engine import (
+from paceline._internal.precision.fp8.torchao_backend import convert_model_to_fp8_ao, has_ao_layers
+from paceline._internal.precision.fp8.transformer_engine_backend import (
     apply_fp8_autowrap,
     contextual_fp8_autocast,
     convert_model,
     has_transformer_engine_layers,
 )
-from paceline.strategies.regions import compile_regions, get_module_children_bottom_up, has_compiled_regions
+from paceline._internal.strategies.regional_compilation import (
+    compile_regions,
+    get_module_children_bottom_up,
+    has_compiled_regions,
+)
 
 __all__ = [
     "AORecipeKwargs",

@@ -1,6 +1,6 @@
 """Quantisation."""
 
-from paceline.bigmodel.quantization import (
+from paceline._internal.bigmodel.quantization import (
     BnbQuantizationConfig,
     get_keys_to_not_convert,
     has_4bit_bnb_layers,

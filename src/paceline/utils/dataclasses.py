@@ -1,6 +1,6 @@
 """Option classes and named choices."""
 
-from paceline.core.enums import (
+from paceline._internal.core.enums import (
     ComputeEnvironment,
     DDPCommunicationHookType,
     DistributedType,
@@ -10,7 +10,7 @@ from paceline.core.enums import (
     RNGType,
     SageMakerDistributedType,
 )
-from paceline.core.options import (
+from paceline._internal.core.kwargs_handlers import (
     AutocastKwargs,
     DataLoaderConfiguration,
     GradientAccumulationPlugin,
@@ -19,16 +19,16 @@ from paceline.core.options import (
     KwargsHandler,
     ProjectConfiguration,
 )
-from paceline.precision.recipes import (
+from paceline._internal.precision.fp8.recipes import (
     AORecipeKwargs,
     FP8BackendType,
     FP8RecipeKwargs,
     MSAMPRecipeKwargs,
     TERecipeKwargs,
 )
-from paceline.runtime.profiling import ProfileKwargs
-from paceline.strategies.compilation import TorchDynamoPlugin
-from paceline.strategies.ddp import DistributedDataParallelKwargs
+from paceline._internal.runtime.profiling import ProfileKwargs
+from paceline._internal.strategies.compilation import TorchDynamoPlugin
+from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs
 from paceline.utils.bnb import BnbQuantizationConfig
 from paceline.utils.deepspeed import DeepSpeedPlugin
 from paceline.utils.fsdp_utils import FullyShardedDataParallelPlugin, get_module_class_from_name

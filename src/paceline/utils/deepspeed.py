@@ -1,10 +1,10 @@
 """DeepSpeed."""
 
-from paceline.loop.plugins import get_active_deepspeed_plugin
-from paceline.strategies.zero.config import HfDeepSpeedConfig
-from paceline.strategies.zero.engine import DeepSpeedEngineWrapper
-from paceline.strategies.zero.plugin import DeepSpeedPlugin
-from paceline.strategies.zero.wrappers import (
+from paceline._internal.accelerator.state_plugins import get_active_deepspeed_plugin
+from paceline._internal.strategies.deepspeed.config import HfDeepSpeedConfig
+from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrapper
+from paceline._internal.strategies.deepspeed.plugin import DeepSpeedPlugin
+from paceline._internal.strategies.deepspeed.wrappers import (
     DeepSpeedOptimizerWrapper,
     DeepSpeedSchedulerWrapper,
     DummyOptim,

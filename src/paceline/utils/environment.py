@@ -1,7 +1,7 @@
 """Environment variables, and the cores that a process runs on."""
 
-from paceline.core.environment import clear_environment, patch_environment, purge_accelerate_environment
-from paceline.runtime.affinity import override_numa_affinity, set_numa_affinity
+from paceline._internal.core.environment import clear_environment, patch_environment, purge_accelerate_environment
+from paceline._internal.runtime.affinity import override_numa_affinity, set_numa_affinity
 
 __all__ = [
     "clear_environment",

@@ -1,6 +1,6 @@
 """FSDP."""
 
-from paceline.checkpoint.fsdp_helpers import (
+from paceline._internal.checkpoint.trainer_format.api import (
     FSDP_MODEL_NAME,
     load_fsdp_model,
     load_fsdp_optimizer,
@@ -8,12 +8,12 @@ from paceline.checkpoint.fsdp_helpers import (
     save_fsdp_model,
     save_fsdp_optimizer,
 )
-from paceline.strategies.sharded.plugin import (
+from paceline._internal.strategies.fsdp.plugin import (
     FullyShardedDataParallelPlugin,
     disable_fsdp_ram_efficient_loading,
     enable_fsdp_ram_efficient_loading,
 )
-from paceline.strategies.sharded.units import get_module_class_from_name, get_parameters_from_modules
+from paceline._internal.strategies.fsdp.wrap_policy import get_module_class_from_name, get_parameters_from_modules
 
 __all__ = [
     "FSDP_MODEL_NAME",

@@ -1,4 +1,4 @@
 """What this machine has: devices and packages."""
 
-from paceline.runtime.availability import *
-from paceline.runtime.availability import __all__ as __all__
+from paceline._internal.runtime.availability import *
+from paceline._internal.runtime.availability import __all__ as __all__

@@ -1,5 +1,5 @@
 """Helpers of the launcher."""
 
-from paceline.launch.basic_config import write_basic_config
+from paceline._internal.launch.basic_config import write_basic_config
 
 __all__ = ["write_basic_config"]

@@ -1,6 +1,6 @@
 """Memory."""
 
-from paceline.runtime.memory import (
+from paceline._internal.runtime.memory import (
     clear_device_cache,
     find_executable_batch_size,
     release_memory,

@@ -1,14 +1,22 @@
 """Measuring models and placing their tensors."""
 
-from paceline.bigmodel.alignment import align_module_device, get_state_dict_offloaded_model, has_offloaded_params
-from paceline.bigmodel.budget import get_max_memory
-from paceline.bigmodel.checkpoint_files import load_state_dict
-from paceline.bigmodel.device_maps import check_device_map, check_tied_parameters_on_same_device, clean_device_map
-from paceline.bigmodel.devices import check_device_same, normalize_device
-from paceline.bigmodel.loading import load_checkpoint_in_model
-from paceline.bigmodel.offload_folder import load_offloaded_weights
-from paceline.bigmodel.planning import get_balanced_memory, infer_auto_device_map
-from paceline.bigmodel.sizes import (
+from paceline._internal.bigmodel.checkpoint_files import load_state_dict
+from paceline._internal.bigmodel.device_map.infer import get_balanced_memory, infer_auto_device_map
+from paceline._internal.bigmodel.device_map.max_memory import get_max_memory
+from paceline._internal.bigmodel.device_map.validate import (
+    check_device_map,
+    check_tied_parameters_on_same_device,
+    clean_device_map,
+)
+from paceline._internal.bigmodel.devices import check_device_same, normalize_device
+from paceline._internal.bigmodel.hooks.align_devices import (
+    align_module_device,
+    get_state_dict_offloaded_model,
+    has_offloaded_params,
+)
+from paceline._internal.bigmodel.loading import load_checkpoint_in_model
+from paceline._internal.bigmodel.offload_folder import load_offloaded_weights
+from paceline._internal.bigmodel.sizes import (
     CustomDtype,
     calculate_maximum_sizes,
     compute_module_sizes,
@@ -17,7 +25,7 @@ from paceline.bigmodel.sizes import (
     dtype_byte_size,
     get_max_layer_size,
 )
-from paceline.bigmodel.tensors import (
+from paceline._internal.bigmodel.tensors import (
     check_tied_parameters_in_config,
     find_tied_parameters,
     get_non_persistent_buffers,

@@ -1,6 +1,6 @@
 """Offload folders."""
 
-from paceline.bigmodel.offload_folder import (
+from paceline._internal.bigmodel.offload_folder import (
     OffloadedWeightsLoader,
     PrefixedDataset,
     extract_submodules_state_dict,

@@ -1,6 +1,6 @@
 """Operations on nested tensors, within a process and between processes."""
 
-from paceline.core.nested import (
+from paceline._internal.core.nested import (
     concatenate,
     find_batch_size,
     find_device,
@@ -11,8 +11,15 @@ from paceline.core.nested import (
     send_to_device,
     slice_tensors,
 )
-from paceline.precision.autocast import convert_outputs_to_fp32, convert_to_fp32
-from paceline.runtime.world import broadcast, broadcast_object_list, gather, gather_object, pad_across_processes, reduce
+from paceline._internal.precision.autocast import convert_outputs_to_fp32, convert_to_fp32
+from paceline._internal.runtime.distributed.world import (
+    broadcast,
+    broadcast_object_list,
+    gather,
+    gather_object,
+    pad_across_processes,
+    reduce,
+)
 
 __all__ = [
     "broadcast",

@@ -1,5 +1,5 @@
 """Profiling."""
 
-from paceline.runtime.profiling import ProfileKwargs
+from paceline._internal.runtime.profiling import ProfileKwargs
 
 __all__ = ["ProfileKwargs"]

@@ -1,5 +1,5 @@
 """A progress bar for several processes."""
 
-from paceline.runtime.console import tqdm
+from paceline._internal.runtime.logging_and_tqdm import tqdm
 
 __all__ = ["tqdm"]

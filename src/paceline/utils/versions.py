@@ -1,5 +1,5 @@
 """Comparing versions."""
 
-from paceline.core.packages import compare_versions, is_torch_version
+from paceline._internal.core.packages import compare_versions, is_torch_version
 
 __all__ = ["compare_versions", "is_torch_version"]

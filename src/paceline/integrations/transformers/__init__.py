@@ -4,13 +4,13 @@ Importing this module lets `TrainingArguments(accelerator_config=...)` set `mixe
 `kwargs_handlers`.
 """
 
-from paceline.core.packages import require
+from paceline._internal.core.packages import require
 
 require("transformers", "paceline.integrations.transformers")
 
-from paceline.integrations.transformers.config import AcceleratorConfig  # noqa: E402
-from paceline.integrations.transformers.own_loop import create_accelerator  # noqa: E402
-from paceline.integrations.transformers.trainer import extend_trainer  # noqa: E402
+from paceline._internal.integrations.transformers.config import AcceleratorConfig  # noqa: E402
+from paceline._internal.integrations.transformers.from_training_args import create_accelerator  # noqa: E402
+from paceline._internal.integrations.transformers.trainer import extend_trainer  # noqa: E402
 
 __all__ = ["AcceleratorConfig", "create_accelerator"]
 

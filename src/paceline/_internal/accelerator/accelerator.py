@@ -1,0 +1,239 @@
+"""Building an `Accelerator` from its arguments and the settings."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paceline._internal.accelerator.checkpointing import Checkpointing
+from paceline._internal.accelerator.collectives import Communicating
+from paceline._internal.accelerator.parallelism import Parallelism
+from paceline._internal.accelerator.preparing import Preparing
+from paceline._internal.accelerator.state import AcceleratorState, GradientState
+from paceline._internal.accelerator.stepping import Stepping
+from paceline._internal.accelerator.tracking import Tracking
+from paceline._internal.checkpoint.dataloader_state import Start
+from paceline._internal.core.enums import DistributedType
+from paceline._internal.core.errors import SettingError
+from paceline._internal.core.kwargs_handlers import (
+    DataLoaderConfiguration,
+    GradientAccumulationPlugin,
+    InitProcessGroupKwargs,
+    KwargsHandler,
+    ProjectConfiguration,
+)
+from paceline._internal.core.settings import Resolved, conflict
+from paceline._internal.core.settings import training as settings
+from paceline._internal.loop.callbacks.check_recorder import Recorder, is_recording, save_nothing
+from paceline._internal.loop.coordinator import TrainingLoop
+from paceline._internal.precision.policy import Precision
+from paceline._internal.runtime import process
+from paceline._internal.runtime.environments import sagemaker
+from paceline._internal.strategies.base import StrategyOptions
+from paceline._internal.strategies.compilation import TorchDynamoPlugin
+from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs, resolve_shard_optimizer
+from paceline._internal.strategies.registry import select_strategy
+
+
+class _Default(int):
+    """A default that can be told from the same number written in code."""
+
+
+_ONE = _Default(1)
+_UNSET: Any = object()
+
+
+class Accelerator(Preparing, Stepping, Communicating, Checkpointing, Tracking, Parallelism):
+    """Runs a training loop on whatever hardware the script was started on.
+
+    Args:
+        device_placement: Move prepared models and batches to `device`.
+        split_batches: The option of that name in `DataLoaderConfiguration`.
+        mixed_precision: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`.
+        gradient_accumulation_steps: Batches per optimizer step, on each process.
+        cpu: Use the CPU even where there is an accelerator.
+        rng_types: Generators that processes synchronise at the start of each epoch. Default: the sampler's.
+        step_scheduler_with_optimizer: False for schedulers that advance at other times, such as once per epoch.
+        kwargs_handlers: At most one of each kind of `KwargsHandler`.
+        global_batch_size: Samples per optimizer step, over all processes. The result is then the same on any number.
+        scheduler_unit: `"step"` advances a prepared scheduler once per optimizer step, `"process"` once per process.
+        fast_path: False turns off fused optimizer kernels, DDP's bucket views and copying batches ahead.
+        shard_optimizer: Under DDP, each process keeps and updates only its share of the optimizers' state.
+        checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps.
+        fp8_config: The FP8 backend and its options.
+        kwarg_handlers: Another spelling of `kwargs_handlers`.
+    """
+
+    def __init__(
+        self,
+        device_placement: bool = True,
+        split_batches: bool = _UNSET,
+        mixed_precision: str | None = None,
+        gradient_accumulation_steps: int = _ONE,
+        cpu: bool = False,
+        dataloader_config: DataLoaderConfiguration | None = None,
+        deepspeed_plugin: Any = None,
+        fsdp_plugin: Any = None,
+        torch_tp_plugin: Any = None,
+        megatron_lm_plugin: Any = None,
+        rng_types: Sequence[Any] | None = None,
+        log_with: Any = None,
+        project_dir: str | os.PathLike[str] | None = None,
+        project_config: ProjectConfiguration | None = None,
+        gradient_accumulation_plugin: GradientAccumulationPlugin | None = None,
+        step_scheduler_with_optimizer: bool = True,
+        kwargs_handlers: Sequence[KwargsHandler] | None = None,
+        dynamo_backend: str | None = None,
+        dynamo_plugin: TorchDynamoPlugin | None = None,
+        deepspeed_plugins: Any = None,
+        parallelism_config: Any = None,
+        *,
+        global_batch_size: int | None = None,
+        scheduler_unit: str | None = None,
+        fast_path: bool | None = None,
+        shard_optimizer: bool | None = None,
+        checkpoint_every: int | None = None,
+        fp8_config: Mapping[str, Any] | None = None,
+        kwarg_handlers: Sequence[KwargsHandler] | None = None,
+    ) -> None:
+        if deepspeed_plugin is not None and deepspeed_plugins is not None:
+            raise conflict("deepspeed_plugin", "deepspeed_plugins", "Pass one of them.")
+        if dynamo_backend is not None and dynamo_plugin is not None:
+            raise conflict("dynamo_backend", "dynamo_plugin", "Put the backend in the plugin.")
+        options = StrategyOptions.from_plugins(
+            deepspeed_plugin or deepspeed_plugins, fsdp_plugin, torch_tp_plugin, megatron_lm_plugin, parallelism_config
+        )
+        mode = options.agreed_precision(settings.MIXED_PRECISION.resolve(mixed_precision))
+        batch_size = settings.GLOBAL_BATCH_SIZE.resolve(global_batch_size)
+        plugin = _accumulation_plugin(gradient_accumulation_steps, gradient_accumulation_plugin, batch_size, options)
+        self.scheduler_unit = _scheduler_unit(scheduler_unit, batch_size)
+        self.device_placement = device_placement
+        self.step_scheduler_with_optimizer = step_scheduler_with_optimizer
+        self.rng_types = ["generator"] if rng_types is None else list(rng_types)
+        self.dataloader_config = dataloader_config or DataLoaderConfiguration()
+        if split_batches is not _UNSET:
+            self.dataloader_config = copy.copy(self.dataloader_config)
+            self.dataloader_config.split_batches = split_batches
+        self.project_configuration = project_config or ProjectConfiguration()
+        if self.project_configuration.project_dir is None:
+            self.project_configuration.set_directories(project_dir)
+
+        options.handlers = _checked_handlers([*(kwargs_handlers or ()), *(kwarg_handlers or ())])
+        options.fast_path = settings.FAST_PATH.resolve(fast_path).value
+        ddp_handler = options.handler(DistributedDataParallelKwargs)
+        options.shard_optimizer = resolve_shard_optimizer(shard_optimizer, ddp_handler)
+        joined = process.join(cpu, **_group_options(options.handler(InitProcessGroupKwargs)))
+        self._take_place(joined)
+        precision = Precision(mode, self.device, options.handlers, fp8_config)
+        self._strategy = select_strategy(joined, precision, options)
+        self._loop = TrainingLoop(self._strategy, plugin, batch_size)
+        self.state = AcceleratorState.of(self._strategy, dynamo_plugin or TorchDynamoPlugin(dynamo_backend))
+        self.gradient_state = GradientState.of(self._loop.accumulation)
+        self._set_up_preparing()
+        self._set_up_checkpointing(checkpoint_every)
+        self._set_up_tracking(None if is_recording() else log_with)
+        if is_recording():
+            self._rehearse()
+
+    @property
+    def distributed_type(self) -> DistributedType:
+        return self._strategy.distributed_type
+
+    @property
+    def multi_device(self) -> bool:
+        """Whether several processes each drive an accelerator."""
+        return self.use_distributed and self.device.type != "cpu"
+
+    @property
+    def mixed_precision(self) -> str:
+        return self._strategy.precision.mode
+
+    @property
+    def fp8_backend(self) -> Any:
+        return self._strategy.precision.fp8_backend
+
+    @property
+    def global_batch_size(self) -> int | None:
+        return self._loop.global_batch_size.value
+
+    @property
+    def project_dir(self) -> str | os.PathLike[str] | None:
+        return self.project_configuration.project_dir
+
+    @property
+    def model_dir(self) -> str | os.PathLike[str] | None:
+        """Where to save the final model: in a SageMaker job the folder that is uploaded, elsewhere `project_dir`."""
+        return sagemaker.model_dir() or self.project_dir
+
+    @property
+    def logging_dir(self) -> str | os.PathLike[str] | None:
+        return self.project_configuration.logging_dir
+
+    @functools.wraps(Checkpointing.resume)
+    def resume(self, **options: Any) -> Start:
+        """Load the newest good checkpoint, if any, continue the trackers' runs, and return `.epoch` and `.step`."""
+        start = super().resume(**options)
+        self._tracking.note_resume(found_checkpoint=bool(start.epoch or start.step))
+        return start
+
+    def end_training(self) -> None:
+        """Finish background work and close the trackers. The process group stays until the process exits."""
+        try:
+            self._finish_checkpointing()
+        finally:
+            self._tracking.finish()
+
+    def _rehearse(self) -> None:
+        """Under `paceline check`, record the steps, and leave the user's real checkpoints alone."""
+        for listeners in (self._loop.between_batches, self._loop.before_work, self._loop.after_step):
+            listeners.clear()
+        vars(self).update(dict.fromkeys(("save", "save_model", "save_state"), save_nothing))
+        Recorder(self._loop)
+
+
+def _accumulation_plugin(
+    steps: int, given: GradientAccumulationPlugin | None, batch_size: Resolved[int | None], options: StrategyOptions
+) -> GradientAccumulationPlugin:
+    plugin = GradientAccumulationPlugin(**given.to_dict()) if given else GradientAccumulationPlugin()
+    if plugin.num_steps is not None and steps not in (1, plugin.num_steps):
+        raise conflict(
+            f"gradient_accumulation_steps={steps}", f"the plugin's num_steps={plugin.num_steps}", "Pass one of them."
+        )
+    in_code = plugin.num_steps if plugin.num_steps is not None else None if steps is _ONE else steps
+    resolved = options.agreed_accumulation(settings.GRADIENT_ACCUMULATION_STEPS.resolve(in_code), given)
+    if batch_size.value is not None:
+        # Config files say 1 to mean nothing, and so do scripts' own flags. A plugin means it, as Trainer's does.
+        if resolved.value != 1 or plugin.num_steps is not None:
+            raise conflict(resolved, batch_size, "Keep one: accumulation follows from the global batch size.")
+        if not plugin.sync_with_dataloader:
+            raise conflict("sync_with_dataloader=False", batch_size, "Remove it: a step never spans two epochs.")
+    plugin.num_steps = resolved.value
+    return plugin
+
+
+def _scheduler_unit(in_code: str | None, batch_size: Resolved[int | None]) -> str:
+    unit = settings.SCHEDULER_UNIT.resolve(in_code)
+    if batch_size.value is None:
+        return unit.value
+    if unit.is_given and unit.value != "step":
+        raise conflict(unit, batch_size, "Remove it: the schedule must not depend on the number of processes.")
+    return "step"
+
+
+def _checked_handlers(handlers: list[KwargsHandler]) -> list[KwargsHandler]:
+    for kind, count in Counter(map(type, handlers)).items():
+        if not issubclass(kind, KwargsHandler):
+            raise SettingError(f"kwargs_handlers holds a {kind.__name__}. It takes objects such as GradScalerKwargs.")
+        if count > 1:
+            raise SettingError(f"kwargs_handlers holds {count} {kind.__name__} objects. Merge them into one.")
+    return handlers
+
+
+def _group_options(handler: InitProcessGroupKwargs | None) -> dict[str, Any]:
+    if handler is None:
+        return {}
+    return handler.to_dict() | {"backend": handler.backend if handler.was_chosen("backend") else None}

@@ -1,0 +1,150 @@
+"""Saving and loading a run."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from paceline._internal.accelerator.base import AcceleratorBase
+from paceline._internal.checkpoint import export
+from paceline._internal.checkpoint.dataloader_state import Start
+from paceline._internal.checkpoint.manager import Checkpoints
+from paceline._internal.checkpoint.training_state import Hook, Run
+from paceline._internal.checkpoint.weights import save_model
+from paceline._internal.core.errors import SettingError
+from paceline._internal.core.settings.checkpointing import CHECKPOINT_EVERY
+from paceline._internal.loop.seeds import LoaderSeeds
+from paceline._internal.runtime.environments import sagemaker
+
+
+class Checkpointing(AcceleratorBase):
+    _seeds: LoaderSeeds
+
+    def _set_up_checkpointing(self, checkpoint_every: int | None) -> None:
+        run = Run(self._loop, lambda: self._seeds)
+        every = CHECKPOINT_EVERY.resolve(checkpoint_every)
+        self._checkpoints = Checkpoints(run, lambda: self.project_configuration, every)
+        self._custom_objects = run.custom
+
+    def _finish_checkpointing(self) -> None:
+        self._checkpoints.finish()
+
+    @property
+    def save_iteration(self) -> int:
+        """The lowest number that the next numbered checkpoint can get."""
+        return self.project_configuration.iteration
+
+    def save_state(
+        self,
+        output_dir: str | os.PathLike[str] | None = None,
+        safe_serialization: bool = True,
+        *,
+        blocking: bool = True,
+        **save_model_func_kwargs: Any,
+    ) -> Any:
+        """Save everything that is prepared or registered, and the random state. Call it on all processes.
+
+        The checkpoint appears whole or not at all, also where it replaces another.
+
+        Args:
+            output_dir: A path or a URL. Default: the next numbered folder in `project_dir/checkpoints`.
+            safe_serialization: False to write the weights with `torch.save`.
+            blocking: False to return as soon as the state is copied, and write it in the background.
+            **save_model_func_kwargs: Options of DeepSpeed's `save_checkpoint`.
+
+        Returns:
+            The checkpoint's folder, or with `blocking=False` a `concurrent.futures.Future` of it.
+        """
+        return self._checkpoints.save(output_dir, safe_serialization, blocking, save_model_func_kwargs)
+
+    def load_state(
+        self,
+        input_dir: str | os.PathLike[str] | None = None,
+        load_kwargs: Mapping[str, Any] | None = None,
+        **load_model_func_kwargs: Any,
+    ) -> None:
+        """Verify a checkpoint and load it. Loaders get their order back, but not their position: see `resume`.
+
+        Args:
+            input_dir: A path or a URL. Default: the newest good numbered checkpoint.
+            load_kwargs: Arguments of `torch.load`. `{"weights_only": False}` lets pickled code run.
+            **load_model_func_kwargs: `strict`, `assign`, `map_location`, or options of DeepSpeed's `load_checkpoint`.
+        """
+        self._checkpoints.load(input_dir, dict(load_kwargs or {}), load_model_func_kwargs)
+
+    def resume(
+        self,
+        *,
+        input_dir: str | os.PathLike[str] | None = None,
+        load_kwargs: Mapping[str, Any] | None = None,
+        **load_model_func_kwargs: Any,
+    ) -> Start:
+        """Load the newest good checkpoint under `project_dir`, if any. Loaders go on with the next unseen batch.
+
+        Call it on all processes, after `prepare`. The arguments are those of `load_state`: with `input_dir`, that
+        very checkpoint is loaded.
+
+        Returns:
+            `.epoch` to loop from, and `.step`, the optimizer steps that are done. Both are 0 on a first run.
+        """
+        return self._checkpoints.resume(input_dir, dict(load_kwargs or {}), load_model_func_kwargs)
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        """Include objects that have `state_dict` and `load_state_dict`. The main process's state is saved."""
+        for index, each in enumerate(objects):
+            if not all(callable(getattr(each, name, None)) for name in ("state_dict", "load_state_dict")):
+                raise SettingError(
+                    f"Argument {index} of register_for_checkpointing is a {type(each).__name__}, which cannot be "
+                    "saved. Give it the methods state_dict() and load_state_dict(state)."
+                )
+        self._custom_objects.extend(objects)
+
+    def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
+        """Call `hook(models, weights, folder)` on every process before each save.
+
+        Files that it writes into `folder` become part of the checkpoint. State dicts that it removes from `weights`
+        are not saved. Those of sharded models are not in that list.
+        """
+        return _register(self._checkpoints.run.save_hooks, hook)
+
+    def register_load_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
+        """Call `hook(models, folder)` on every process, once a checkpoint is verified.
+
+        Models that it removes from `models` are not loaded. Sharded models are not in that list.
+        """
+        return _register(self._checkpoints.run.load_hooks, hook)
+
+    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
+        """Like `torch.save`, on the main process, or with `save_on_each_node` on one process of each machine."""
+        export.save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
+
+    def save_model(
+        self,
+        model: nn.Module,
+        save_directory: str | os.PathLike[str],
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
+        """Save a model's weights as `from_pretrained` loads them. If it is sharded, all processes must call.
+
+        Args:
+            max_shard_size: Bytes, or text such as `"5GB"`. A larger tensor gets a file of its own.
+            safe_serialization: False to write with `torch.save`.
+        """
+        if warning := sagemaker.loss_warning(save_directory):
+            self._loop.advice.warnings.once("model not uploaded", warning)
+        on_each_node = self.project_configuration.save_on_each_node
+        save_model(self._strategy, model, save_directory, max_shard_size, safe_serialization, on_each_node)
+
+
+def _register(hooks: OrderedDict[int, Hook], hook: Hook) -> RemovableHandle:
+    if not callable(hook):
+        raise SettingError(f"The hook is a {type(hook).__name__}, but it must be a function.")
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle

@@ -1,0 +1,120 @@
+"""Collective operations, and evaluation that counts every sample once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from paceline._internal.accelerator.base import AcceleratorBase
+from paceline._internal.core.errors import SettingError
+from paceline._internal.data.iteration import Pass, latest_divided_pass
+from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.data.metrics import MetricGathering
+from paceline._internal.data.metrics_mean import mean_over
+from paceline._internal.runtime.distributed import collectives
+
+
+class Communicating(AcceleratorBase):
+    _trigger_is_set = False
+
+    def gather(self, tensor: Any) -> Any:
+        """Join every process's tensors along the first dimension, which may differ in length. Repeats are kept."""
+        current = self._announce_collective()
+        is_spare = current is not None and current.ticket.is_spare
+        self._note_fillers("gather", current)
+        return collectives.gather(self._strategy.process.world, tensor, _mark(current), not is_spare)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Join every process's results for the current batch, without the repeats that pad an epoch's end.
+
+        Tensors, arrays and lists are joined in the data set's order, inside any nesting of dicts and tuples. Any other
+        value gives a list with one item per process.
+
+        Args:
+            use_gather_object: Take every list, tuple and tensor for one item per sample, even a list of tensors.
+        """
+        current = self._announce_collective()
+        gathering = MetricGathering(
+            self._strategy.data_group,
+            current.ticket if current else None,
+            current.loader.feed.dealer.batch_size if current else None,
+            use_gather_object,
+        )
+        result = gathering.gather(input_data, _mark(current))
+        warnings, finished = self._loop.advice.warnings, self._loop.finished_pass
+        if gathering.untrimmed:
+            warnings.once(
+                "untrimmed metric",
+                f"In gather_for_metrics, {gathering.untrimmed[0]} does not have one entry per sample, so it still "
+                "counts the repeats that pad this batch. Use accelerator.mean_over(loader, ...) for an exact mean.",
+            )
+        if current is None and finished is not None and finished.had_repeats and finished.samples in gathering.lengths:
+            warnings.once(
+                "late metric",
+                "gather_for_metrics was called after the loop, so the result includes the repeats that padded the "
+                "loader's last batches. Call it inside the loop, once per batch.",
+                every_process=True,
+            )
+        return result
+
+    def mean_over(self, loader: DataLoader[Any], function: Callable[[Any], Any]) -> Any:
+        """The exact mean of `function(batch)` over a prepared loader, the same on every process.
+
+        `function` returns the batch's mean, as a number, a tensor or a dict of them; it counts by the batch's number
+        of samples. Or it returns `(mean, weight)`, as for a mean over tokens. It runs without gradients, and never sees
+        a batch that mixes real and repeated samples.
+        """
+        if not isinstance(loader, PreparedLoader):
+            raise SettingError("mean_over needs a prepared loader. Pass what prepare() returned.")
+        with torch.no_grad():
+            return mean_over(loader, function, self._strategy.data_group)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        """The `sum`, `mean`, `max` or `min` of each tensor over the processes, times `scale`."""
+        self._note_fillers("reduce", self._announce_collective())
+        return collectives.reduce(self._strategy.process.world, tensor, reduction, scale)
+
+    def broadcast(self, tensor: Any, from_process: int = 0) -> Any:
+        """Overwrite each tensor, in place, with that of one process."""
+        self._announce_collective()
+        return collectives.broadcast(self._strategy.process.world, tensor, from_process)
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
+        """Pad each tensor along `dim` to the greatest length that any process has."""
+        batch = _mark(self._announce_collective())
+        world = self._strategy.process.world
+        return collectives.pad_across_processes(world, tensor, dim, pad_index, pad_first, batch)
+
+    def set_trigger(self) -> None:
+        """Make the next `check_trigger` true on every process, for instance to stop early together."""
+        self._trigger_is_set = True
+
+    def check_trigger(self) -> bool:
+        """Whether any process has called `set_trigger` since the last check. Every process must call this."""
+        self._announce_collective()
+        is_set, self._trigger_is_set = self._trigger_is_set, False
+        return self._strategy.process.world.any(is_set)
+
+    def _announce_collective(self) -> Pass | None:
+        # Another Accelerator's loader counts too: a Trainer's loader is often evaluated with the script's own.
+        current = self._loop.accumulation.latest_pass() or latest_divided_pass()
+        if current is not None:
+            current.needs_everyone()
+        return current
+
+    def _note_fillers(self, operation: str, current: Pass | None) -> None:
+        if current is None or not current.ticket.round_has_filler:
+            return
+        if not (operation == "gather" and current.ticket.fillers_on_demand):
+            self._loop.advice.warnings.once(
+                "filler in a collective",
+                f"{operation} includes every process, and in this batch some have only a filler. If the value "
+                "describes the batch, use gather_for_metrics, or test accelerator.is_filler.",
+            )
+
+
+def _mark(current: Pass | None) -> collectives.BatchMark | None:
+    return None if current is None or current.joined else collectives.BatchMark(current.loader.number, current.batches)

@@ -1,0 +1,126 @@
+"""Preparing loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from paceline._internal.accelerator.base import AcceleratorBase
+from paceline._internal.core.errors import SettingError
+from paceline._internal.core.settings import conflict
+from paceline._internal.data.api import divide, skip_first_batches
+from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.data.prepare import Division
+from paceline._internal.data.sources.dispatched import SliceFunction
+from paceline._internal.loop.seeds import LoaderSeeds
+
+
+def _loader_option(name: str) -> Any:
+    return property(
+        lambda self: getattr(self.dataloader_config, name),
+        lambda self, value: setattr(self.dataloader_config, name, value),
+        doc=f"`dataloader_config.{name}`.",
+    )
+
+
+class Loading(AcceleratorBase):
+    _dataloaders: list[PreparedLoader]
+    _seeds: LoaderSeeds
+
+    split_batches: bool = _loader_option("split_batches")
+    dispatch_batches: bool | None = _loader_option("dispatch_batches")
+    even_batches: bool = _loader_option("even_batches")
+    use_seedable_sampler: bool = _loader_option("use_seedable_sampler")
+    non_blocking: bool = _loader_option("non_blocking")
+    use_stateful_dataloader: bool = _loader_option("use_stateful_dataloader")
+
+    def prepare_data_loader(
+        self,
+        data_loader: DataLoader[Any],
+        device_placement: bool | None = None,
+        slice_fn_for_dispatch: SliceFunction | None = None,
+        *,
+        already_sharded: bool | None = None,
+        evaluation_mode: bool = False,
+    ) -> PreparedLoader:
+        """Prepare one loader.
+
+        Args:
+            slice_fn_for_dispatch: Cuts a process's part out of a round of dispatched batches.
+            already_sharded: True if the loader gives each process its own share. A `DistributedSampler` is detected.
+            evaluation_mode: The loader is never trained on, so `global_batch_size` need not divide it into steps.
+        """
+        loader = self._prepare_loader(
+            data_loader,
+            device_placement,
+            slice_fn=slice_fn_for_dispatch,
+            already_sharded=already_sharded,
+            evaluation_mode=evaluation_mode,
+        )
+        if not evaluation_mode:
+            self._require_trainable_loader([loader])
+        return loader
+
+    def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> PreparedLoader:
+        """A loader that starts at batch `num_batches` of the epoch. The position is absolute."""
+        return skip_first_batches(dataloader, num_batches)
+
+    @contextmanager
+    def join_uneven_inputs(self, joinables: Sequence[Any], even_batches: bool | None = None) -> Iterator[None]:
+        """Let processes train on different numbers of batches, through torch's `Join`.
+
+        Args:
+            joinables: The prepared models, and any optimizer that communicates.
+            even_batches: Overrides that option of the prepared loaders inside the block.
+        """
+        if self._loop.is_exact:
+            raise conflict("join_uneven_inputs", self._loop.global_batch_size, "Remove it: fillers do its job.")
+        before = [(loader, loader.feed.dealer.even_batches) for loader in self._dataloaders]
+        for loader, is_even in before:
+            loader.joined = True
+            loader.feed.dealer.even_batches = is_even if even_batches is None else even_batches
+        try:
+            with self._strategy.join(joinables):
+                yield
+        finally:
+            for loader, is_even in before:
+                loader.joined = False
+                loader.feed.dealer.even_batches = is_even
+
+    def _places(self, device_placement: bool | None) -> bool:
+        return self.device_placement if device_placement is None else device_placement
+
+    def _prepare_loader(self, loader: DataLoader[Any], device_placement: bool | None, **options: Any) -> PreparedLoader:
+        if isinstance(loader, PreparedLoader) and not loader.is_undivided:
+            if self._loop.is_exact != (loader.choose_seed is not None):
+                raise SettingError("This loader was prepared with another global_batch_size. Prepare the original.")
+            if not any(loader.progress is known.progress for known in self._dataloaders):
+                self._dataloaders.append(loader)
+            loader.owner = self._loop
+            return loader
+        if isinstance(loader, PreparedLoader):
+            # Batches were skipped before the loader was divided, so the count is of all processes' together.
+            prepared = self._prepare_loader(loader.base_dataloader, device_placement, **options)
+            return prepared.skipping(loader.skip_batches // prepared.feed.dealer.batches_per_round)
+        shard, world = self._strategy.data_group, self._strategy.process.world
+        batch_size = self._loop.global_batch_size if self._loop.is_exact else None
+        division = Division(shard.rank, shard.size, self.dataloader_config, world, None, batch_size)
+        vars(division).update(options)
+        device: torch.device | None = self.device if self._places(device_placement) else None
+        prepared = divide(loader, division, device, self.rng_types)
+        prepared.owner, prepared.number = self._loop, len(self._dataloaders)
+        self._strategy.adapt_loader(prepared)
+        if self._loop.is_exact:
+            prepared.choose_seed = self._seeds.chooser(loader, self.dataloader_config.data_seed)
+        self._dataloaders.append(prepared)
+        return prepared
+
+    def _require_trainable_loader(self, new: list[PreparedLoader]) -> None:
+        if new and all(loader.training_error is not None for loader in self._dataloaders):
+            self._dataloaders[:] = [loader for loader in self._dataloaders if loader not in new]
+            assert new[0].training_error is not None
+            raise new[0].training_error

@@ -1,0 +1,96 @@
+"""The Accelerator's view of sharded training."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline._internal.accelerator.base import AcceleratorBase
+from paceline._internal.core.errors import UnsupportedError, UsageError
+from paceline._internal.strategies.deepspeed.plugin import DeepSpeedPlugin
+from paceline._internal.strategies.parallelism_config import ParallelismConfig
+
+
+class Parallelism(AcceleratorBase):
+    @property
+    def parallelism_config(self) -> ParallelismConfig | None:
+        return self.state.parallelism_config
+
+    @property
+    def torch_device_mesh(self) -> Any:
+        """The `DeviceMesh` of `parallelism_config`, if there is one."""
+        return self.state.device_mesh
+
+    @property
+    def deepspeed_plugin(self) -> DeepSpeedPlugin | None:
+        """The plugin that `prepare` uses now."""
+        return self.state.deepspeed_plugin
+
+    @property
+    def is_fsdp2(self) -> bool:
+        return self.state.is_fsdp2
+
+    @property
+    def is_composable_parallelism_enabled(self) -> bool:
+        """Whether FSDP2 is in use, with which tensor and context parallelism compose."""
+        return self.is_fsdp2
+
+    @property
+    def should_save_model(self) -> bool:
+        """Whether this process must take part when the model is saved: all do if it is split, else the main one."""
+        return self._strategy.state_layout != "replicated" or self.is_main_process
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """Which copy of the model this process belongs to: its place along `dp_replicate`."""
+        return self._rank_along("dp_replicate")
+
+    @property
+    def data_parallel_shard_rank(self) -> int:
+        return self._rank_along("dp_shard")
+
+    @property
+    def tensor_parallel_rank(self) -> int:
+        return self._rank_along("tp")
+
+    @property
+    def context_parallel_rank(self) -> int:
+        return self._rank_along("cp")
+
+    @property
+    def pipeline_parallel_rank(self) -> int:
+        """Raises: the mesh has no pipeline axis."""
+        raise UnsupportedError("The mesh has no pipeline axis. For pipelined inference, use prepare_pippy.")
+
+    def maybe_context_parallel(
+        self,
+        buffers: Sequence[torch.Tensor] | None = None,
+        buffer_seq_dims: Sequence[int] | None = None,
+        no_restore_buffers: Iterable[torch.Tensor] | None = None,
+    ) -> AbstractContextManager[Any]:
+        """Wrap one batch's forward and backward pass. Without context parallelism this does nothing.
+
+        Args:
+            buffers: Every tensor of the batch that has a sequence dimension. Each is cut, in place, to this process's
+                part, and made whole again at the end.
+            buffer_seq_dims: That dimension, for each.
+            no_restore_buffers: Those that need not be made whole again.
+        """
+        models = self._loop.prepared.models
+        return self._strategy.context_parallel(models, buffers or (), buffer_seq_dims or (), no_restore_buffers or ())
+
+    def deepspeed_ulysses_dl_adapter(self, dl: Any, model: nn.Module) -> Any:
+        """Split the sequences of a loader that was prepared before its model. `prepare` does it if it gets both."""
+        if not self._strategy.is_prepared(model):
+            raise UsageError("deepspeed_ulysses_dl_adapter needs the model that prepare() returned.")
+        return self._strategy.split_sequences(dl)
+
+    def _rank_along(self, axis: str) -> int:
+        layout = self.parallelism_config
+        if layout is None:
+            raise UsageError(f"There is no rank along {axis} without a mesh. Pass a parallelism_config.")
+        return layout.mesh(self._strategy.process).rank(axis)

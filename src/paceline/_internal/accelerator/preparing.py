@@ -1,0 +1,214 @@
+"""`prepare`, and its reverse."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from paceline._internal.accelerator.data_loaders import Loading
+from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.settings import conflict
+from paceline._internal.loop.seeds import LoaderSeeds
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
+from paceline._internal.optim.scheduler import AcceleratedScheduler
+from paceline._internal.optim.zero1.sharded_optimizer import share_of
+from paceline._internal.runtime.memory import release_memory
+from paceline._internal.strategies.base import RunShape
+from paceline._internal.strategies.compilation import compile_model
+from paceline._internal.strategies.deepspeed.wrappers import DummyOptim, DummyScheduler
+from paceline._internal.strategies.placement import check_optimizer, check_placement, has_device_map
+from paceline._internal.strategies.unwrap import extract_model_from_parallel, has_fsdp1, is_compiled_module
+
+
+class Preparing(Loading):
+    def _set_up_preparing(self) -> None:
+        prepared = self._loop.prepared
+        self._models, self._optimizers = prepared.models, prepared.optimizers
+        self._schedulers, self._dataloaders = prepared.schedulers, prepared.loaders
+        self._seeds = LoaderSeeds()
+
+    def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
+        """Make models, optimizers, loaders and schedulers ready for this hardware, and return them in their order.
+
+        Other objects, and those that are prepared already, come back as they are.
+
+        Args:
+            device_placement: For each object, whether to move it to the device.
+        """
+        if device_placement is not None and len(device_placement) != len(args):
+            raise SettingError(f"device_placement has {len(device_placement)} entries for {len(args)} objects.")
+        strategy, results = self._strategy, list(args)
+
+        def prepare_each(matches: Callable[[Any], bool], prepare_one: Callable[..., Any]) -> list[int]:
+            indices = [index for index, each in enumerate(args) if matches(each)]
+            for index in indices:
+                results[index] = prepare_one(args[index], device_placement[index] if device_placement else None)
+            return indices
+
+        loaders = prepare_each(lambda each: isinstance(each, DataLoader), self._prepare_loader)
+        self._require_trainable_loader([results[index] for index in loaders])
+        beside: dict[str, Any] = {
+            "optimizers": [each for each in args if strategy.takes_as_optimizer(each)],
+            "schedulers": [each for each in args if _is_scheduler(each)],
+        }
+        models = prepare_each(
+            lambda each: isinstance(each, nn.Module), functools.partial(self._prepare_model, **beside)
+        )
+        prepare_each(strategy.takes_as_optimizer, self.prepare_optimizer)
+        prepare_each(_is_scheduler, lambda each, _: self.prepare_scheduler(each))
+        for each in args:
+            if isinstance(each, DummyOptim) and not strategy.takes_as_optimizer(each):
+                raise _needs_deepspeed(each)
+        if models:
+            for index in loaders[:1]:
+                results[index] = strategy.split_sequences(results[index])
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        """Prepare one model. With `evaluation_mode` it gets its device and precision, and is not wrapped."""
+        return self._prepare_model(model, device_placement, evaluation_mode)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> AcceleratedOptimizer:
+        """Prepare one optimizer."""
+        for known in self._optimizers:
+            if optimizer is known or optimizer is known.optimizer:
+                return known
+        if isinstance(optimizer, AcceleratedOptimizer) and optimizer.control is self._loop:
+            prepared = optimizer
+        else:
+            bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+            check_optimizer(bare, self._models)
+            if share_of(bare) is not None and not self._strategy.shards_optimizer:
+                raise SettingError(
+                    "Another Accelerator has divided this optimizer between the processes. "
+                    "Give this one shard_optimizer=True too, or build a new optimizer."
+                )
+            prepared = self._strategy.prepare_optimizer(bare, self._places(device_placement))
+            prepared.control = self._loop
+        if prepared not in self._optimizers:
+            self._optimizers.append(prepared)
+        return prepared
+
+    def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
+        """Prepare one learning-rate scheduler."""
+        for known in self._schedulers:
+            if scheduler is known or scheduler is known.scheduler:
+                return known
+        prepared = scheduler
+        own = self._strategy.own_scheduler(scheduler)
+        if own is not None:
+            prepared, own.control = own, self._loop
+        elif isinstance(scheduler, DummyScheduler):
+            raise _needs_deepspeed(scheduler)
+        elif not (isinstance(scheduler, AcceleratedScheduler) and scheduler.control is self._loop):
+            bare = scheduler.scheduler if isinstance(scheduler, AcceleratedScheduler) else scheduler
+            once = self._schedules_by_step()
+            prepared = AcceleratedScheduler(bare, self._optimizers, self.step_scheduler_with_optimizer, once)
+            prepared.advances_per_step = 1 if once else self._strategy.data_group.size
+            prepared.control = self._loop
+        if prepared not in self._schedulers:
+            self._schedulers.append(prepared)
+        return prepared  # type: ignore[no-any-return]
+
+    def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        """The model inside what `prepare` returned. See `extract_model_from_parallel` for the options."""
+        return extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """A prepared model's tensors. Every process must call this: a sharded model's arrive on the main one only.
+
+        With `unwrap=False` their names keep the wrappers' prefixes.
+        """
+        if unwrap:
+            return self._strategy.full_state_dict(model)
+        if self._strategy.state_layout == "replicated":
+            return model.state_dict()
+        names = list(model.state_dict())
+        whole = self._strategy.full_state_dict(model)
+        return dict(zip(names, whole.values(), strict=True)) if whole else whole
+
+    def verify_device_map(self, model: nn.Module) -> bool:
+        """Whether the model is spread over devices by a `device_map`."""
+        return has_device_map(model)
+
+    def free_memory(self, *objects: Any) -> list[None]:
+        """Forget everything that was prepared. Assign the result over `objects`, to drop those too."""
+        self._loop.reset()
+        self._strategy.forget_models()
+        self._seeds = LoaderSeeds(self._seeds.base)
+        return release_memory(*objects)
+
+    def clear(self, *objects: Any) -> list[None]:
+        """Another name for `free_memory`."""
+        return self.free_memory(*objects)
+
+    def _prepare_model(
+        self,
+        model: nn.Module,
+        device_placement: bool | None,
+        evaluation_mode: bool = False,
+        optimizers: Sequence[Optimizer] = (),
+        schedulers: Sequence[Any] = (),
+    ) -> nn.Module:
+        if has_fsdp1(model):
+            raise UnsupportedError(
+                "This model is wrapped in FullyShardedDataParallel, of which a checkpoint would hold one shard only. "
+                "Pass the plain model, with Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin())."
+            )
+        strategy = self._strategy
+        bare = extract_model_from_parallel(model, keep_torch_compile=False)
+        slots = (i for i, each in enumerate(self._models) if self.unwrap_model(each, keep_torch_compile=False) is bare)
+        slot = next(slots, len(self._models))
+        if slot < len(self._models) and strategy.is_prepared(self._models[slot]) and not evaluation_mode:
+            return self._models[slot]
+        if self._loop.is_exact and any(isinstance(module, nn.SyncBatchNorm) for module in bare.modules()):
+            raise conflict(
+                "SyncBatchNorm, which mixes the batches of all processes,",
+                self._loop.global_batch_size,
+                "Use BatchNorm or GroupNorm.",
+            )
+        if strategy.is_prepared(model):
+            strategy.refresh_precision(bare)
+            strategy.adopt_model(model, [*optimizers, *self._optimizers])
+        else:
+            may_move = check_placement(bare, strategy, evaluation_mode)
+            was_compiled = is_compiled_module(model)
+            place = may_move and self._places(device_placement)
+            strategy.expect(self._batch_sizes(), schedulers, self._run_shape())
+            model = strategy.prepare_model(model, [*optimizers, *self._optimizers], place, evaluation_mode)
+            if not was_compiled:
+                model = compile_model(model, self.state.dynamo_plugin)
+        if slot == len(self._models) or not evaluation_mode:
+            self._models[slot : slot + 1] = [model]
+        return model
+
+    def _schedules_by_step(self) -> bool:
+        return self.split_batches or self.scheduler_unit == "step"
+
+    def _batch_sizes(self) -> list[int]:
+        """Each prepared loader's samples per process and batch, where it says."""
+        shards = self._strategy.data_group.size
+        return [size // shards for loader in self._dataloaders if (size := loader.total_batch_size)]
+
+    def _run_shape(self) -> RunShape:
+        advances = 1 if self._schedules_by_step() else self._strategy.data_group.size
+        return RunShape(self._loop.accumulation.num_steps, advances, self._loop.is_exact)
+
+
+def _is_scheduler(value: object) -> bool:
+    return isinstance(value, (torch.optim.lr_scheduler.LRScheduler, AcceleratedScheduler, DummyScheduler))
+
+
+def _needs_deepspeed(placeholder: object) -> SettingError:
+    return SettingError(
+        f"{type(placeholder).__name__} stands for a part of a DeepSpeed config, and this run has none. "
+        "Launch with --use_deepspeed, or pass a real one."
+    )

@@ -1,0 +1,32 @@
+"""Mixed precision for code that has no Accelerator at hand."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from paceline._internal.accelerator.state import AcceleratorState
+from paceline._internal.core.enums import DistributedType
+from paceline._internal.core.kwargs_handlers import AutocastKwargs
+from paceline._internal.precision.policy import AUTOCAST_DTYPES
+from paceline._internal.runtime import process
+
+
+def get_grad_scaler(distributed_type: DistributedType | None = None, **kwargs: Any) -> torch.amp.GradScaler:
+    """A `GradScaler` for this process's device. One kind serves every `distributed_type`, sharded ones too."""
+    return torch.amp.GradScaler(**{"device": process.current().device.type, **kwargs})
+
+
+def get_mixed_precision_context_manager(
+    native_amp: bool = False, autocast_kwargs: AutocastKwargs | None = None
+) -> AbstractContextManager[Any]:
+    """With `native_amp`, autocast in the latest Accelerator's precision."""
+    if not native_amp:
+        return nullcontext()
+    state = AcceleratorState()
+    if state.mixed_precision not in AUTOCAST_DTYPES:
+        return nullcontext()
+    options = autocast_kwargs.to_dict() if autocast_kwargs else {}
+    return torch.autocast(state.device.type, AUTOCAST_DTYPES[state.mixed_precision], **options)

@@ -1,0 +1,1 @@
+"""Inferring, validating and applying a device map."""

@@ -1,0 +1,1 @@
+"""Hooks around a module's forward pass."""

@@ -1,0 +1,312 @@
+"""The hook that brings a module's inputs and offloaded weights to the device on which it runs."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline._internal.bigmodel.devices import Device, SkipKeys, as_device, move, stays_put
+from paceline._internal.bigmodel.errors import WeightsError
+from paceline._internal.bigmodel.hooks.base import Arguments, ModelHook, hooks_of
+from paceline._internal.bigmodel.mmap_tensors import is_mapped, require_unchanged, sources_of, spill
+from paceline._internal.bigmodel.offload_folder import OffloadedWeightsLoader, stored_in
+from paceline._internal.bigmodel.placeholders import drop_cached_weight, vacate
+from paceline._internal.bigmodel.tensors import (
+    META,
+    Replacements,
+    Slot,
+    TiedCopies,
+    bare,
+    is_parameter_subclass,
+    placed,
+    set_module_tensor_to_device,
+    slots,
+    tied_groups,
+)
+from paceline._internal.core.nested import find_device
+from paceline._internal.runtime.devices import CPU
+
+if TYPE_CHECKING:
+    from paceline._internal.bigmodel.hooks.forward_scope import PassManager
+
+swapping = threading.RLock()
+_restored = Replacements()
+_hidden_from_compiler: dict[Callable[..., None], Callable[..., None]] = {}
+
+
+class AlignDevicesHook(ModelHook):
+    """Runs a module on `execution_device`.
+
+    Args:
+        offload: Between calls, keep the weights in `weights_map`, and meta tensors in the module.
+        io_same_device: Return the output on the device of the input.
+        weights_map: The offloaded tensors, by their names in the module. Default: the module's own, on the CPU.
+        offload_buffers: Offload buffers too.
+        place_submodules: Look after the tensors of submodules too.
+        skip_keys: Keys of inputs and outputs that are not moved.
+        tied_params_map: See `set_module_tensor_to_device`.
+    """
+
+    def __init__(
+        self,
+        execution_device: Device | None = None,
+        offload: bool = False,
+        io_same_device: bool = False,
+        weights_map: Mapping[str, Tensor] | None = None,
+        offload_buffers: bool = False,
+        place_submodules: bool = False,
+        skip_keys: SkipKeys = None,
+        tied_params_map: TiedCopies | None = None,
+    ) -> None:
+        self.execution_device = execution_device
+        self.offload = offload
+        self.io_same_device = io_same_device
+        self.weights_map = weights_map
+        self.offload_buffers = offload_buffers
+        self.place_submodules = place_submodules
+        self.skip_keys = skip_keys
+        self.tied_params_map = tied_params_map
+        self.original_devices: dict[str, torch.device] = {}
+        self.input_device: torch.device | None = None
+        self.prefetch: Callable[[], dict[int, Tensor]] | None = None
+        self.around_pass: PassManager | None = None
+        self._displaced: list[tuple[Slot, Tensor]] = []
+        self._threads: set[int] = set()  # Those that loaded the weights for one call.
+        self._users: set[object] = set()  # The weights stay until the last thread or block is done with them.
+
+    def __repr__(self) -> str:
+        names = ("execution_device", "offload", "io_same_device", "offload_buffers", "place_submodules", "skip_keys")
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "prefetch": None, "around_pass": None, "_threads": set(), "_users": set()}
+
+    def init_hook(self, module: nn.Module) -> nn.Module:
+        if self.offload:
+            self.take_weights(module)
+        if self.execution_device is not None:
+            for first, *tied in tied_groups(slots(module, self.place_submodules)):
+                if not first.tensor.is_meta:
+                    set_module_tensor_to_device(
+                        module, first.name, self.execution_device, tied_params_map=self.tied_params_map
+                    )
+                    for slot in tied:
+                        slot.put(first.tensor)
+        return module
+
+    def take_weights(self, module: nn.Module) -> None:
+        """Leave placeholders in the module for the tensors that `weights_map` has."""
+        found = slots(module, self.place_submodules)
+        # Mapped weights return as CPU tensors. Told of a meta device, PEFT would rewrite the checkpoint's files.
+        is_ours = isinstance(getattr(self.weights_map, "dataset", None), OffloadedWeightsLoader)
+        self.original_devices = {s.name: CPU if is_ours and s.tensor.is_meta else s.tensor.device for s in found}
+        leaving = [slot for slot in found if may_be_offloaded(slot, self.offload_buffers)]
+        if self.weights_map is None:
+            self.weights_map = {slot.name: bare(slot.tensor).cpu() for slot in leaving if not slot.tensor.is_meta}
+        for slot in leaving:
+            if slot.name in self.weights_map:
+                if is_ours:  # Another kind of map may have to read the tensor to tell its shape.
+                    _require_fit(slot.tensor, stored_in(self.weights_map, slot.name))
+                vacate(slot)
+
+    def pre_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Arguments:
+        if self.around_pass is not None:
+            _uncompiled(_begin_pass)(self.around_pass, module)
+        if self.io_same_device:
+            self.input_device = find_device([args, kwargs])
+        if self.offload:
+            _uncompiled(_load_for_thread)(self, module)
+        if self.execution_device is None or stays_put(self.execution_device):
+            return args, kwargs
+        device = as_device(self.execution_device)
+        return move(args, device), move(kwargs, device, self.skip_keys)
+
+    def post_forward(self, module: nn.Module, output: Any) -> Any:
+        if self._threads:
+            _uncompiled(_unload_for_thread)(self)
+        if self.around_pass is not None:
+            _uncompiled(_end_pass)(self.around_pass)
+        if self.io_same_device and self.input_device is not None and self.input_device != META:
+            return move(output, self.input_device, self.skip_keys)
+        return output
+
+    def detach_hook(self, module: nn.Module) -> nn.Module:
+        if not self.offload:
+            return module
+        self._users.clear()
+        self.unload(None)
+        weights = self.weights_map if self.weights_map is not None else {}
+        for slot in slots(module, self.place_submodules):
+            old, device = slot.tensor, self.original_devices.get(slot.name, META)
+            if device != META and old.is_meta and slot.name in weights:
+                slot.put(_restored.of(old, functools.partial(_restore, old, stored_in(weights, slot.name), device)))
+            elif device != META and not old.is_meta:
+                set_module_tensor_to_device(module, slot.name, device)
+        return module
+
+    def load(
+        self, module: nn.Module, user: object, device: Device | None, fetched: Mapping[int, Tensor] | None = None
+    ) -> None:
+        """Put the weights in the module, until `unload` is called for the same user."""
+        with swapping:
+            if not self._displaced:
+                self._swap_in(module, CPU if device is None else as_device(device), fetched or {})
+            self._users.add(user)
+
+    def lend(self, user: object, swaps: list[tuple[Slot, Tensor, Tensor]]) -> None:
+        """`load`, from each slot's placeholder and ready-made weight. The caller holds `swapping`."""
+        if not self._displaced:
+            for slot, _, weight in swaps:
+                slot.put(weight)
+            self._displaced = [(slot, placeholder) for slot, placeholder, _ in swaps]
+        self._users.add(user)
+
+    def unload(self, user: object) -> None:
+        with swapping:
+            self._users.discard(user)
+            if not self._users:
+                for slot, placeholder in self._displaced:
+                    slot.put(placeholder)
+                    drop_cached_weight(slot)
+                self._displaced = []
+
+    def _give_way(self, module: nn.Module) -> None:
+        self.detach_hook(module)
+
+    def _swap_in(self, module: nn.Module, device: torch.device, fetched: Mapping[int, Tensor]) -> None:
+        loaded: dict[int, Tensor] = {}
+        vacant = [(slot, old) for slot in slots(module, self.place_submodules) if (old := slot.tensor).is_meta]
+        for slot, old in vacant:
+            if id(old) in loaded:
+                continue
+            try:
+                data = stored_in(self.weights_map if self.weights_map is not None else {}, slot.name)
+            except KeyError:
+                raise WeightsError(
+                    f"{slot.name} of this {type(module).__name__} is on the meta device, and its offload hook has no "
+                    "values for it. Load its weights before offloading the model."
+                ) from None
+            _require_fit(old, data)
+            data = fetched.get(id(data), data)
+            loaded[id(old)] = placed(old, data if data.dtype == old.dtype else data.to(old.dtype), device)
+        for slot, old in vacant:
+            slot.put(loaded[id(old)])
+        self._displaced = vacant
+
+
+def _load_for_thread(hook: AlignDevicesHook, module: nn.Module) -> None:
+    thread = threading.get_ident()
+    with swapping:  # All of a model's hooks share one prefetcher.
+        fetched = hook.prefetch() if hook.prefetch is not None else None
+    if -thread not in hook._users:
+        hook.load(module, thread, hook.execution_device, fetched)
+        hook._threads.add(thread)
+
+
+def _unload_for_thread(hook: AlignDevicesHook) -> None:
+    hook._threads.discard(threading.get_ident())
+    hook.unload(threading.get_ident())
+
+
+def _begin_pass(manager: PassManager, model: nn.Module) -> None:
+    manager.begin(model, user=-threading.get_ident())
+
+
+def _end_pass(manager: PassManager) -> None:
+    manager.end(user=-threading.get_ident())
+
+
+def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
+    """torch.compile must not trace the swapping. Telling it so imports it, which is slow, so that waits for a need."""
+    if function not in _hidden_from_compiler and "torch._dynamo" in sys.modules:
+        _hidden_from_compiler[function] = torch.compiler.disable(function)
+    return _hidden_from_compiler.get(function, function)
+
+
+def _require_fit(placeholder: Tensor, data: Tensor) -> None:
+    """transformers resizes an embedding's placeholder, or gives a head's hook to a larger head."""
+    if placeholder.shape != data.shape and not is_parameter_subclass(placeholder):
+        raise WeightsError(
+            f"An offloaded weight has the shape {tuple(data.shape)}, but its layer now has {tuple(placeholder.shape)}. "
+            "Load the model again, and call remove_hook_from_submodules(model) before you resize or replace layers."
+        )
+
+
+def _restore(placeholder: Tensor, data: Tensor, device: torch.device) -> Tensor:
+    require_unchanged(sources_of([data]))
+    _require_fit(placeholder, data)
+    converted = bare(data).to(placeholder.dtype)
+    if converted.dtype != data.dtype and is_mapped(data) and device == CPU:
+        converted = spill(converted)  # The whole model may not fit in RAM.
+    return placed(placeholder, converted, device)
+
+
+def may_be_offloaded(slot: Slot, offload_buffers: bool) -> bool:
+    return not slot.is_buffer or (offload_buffers and slot.is_persistent)
+
+
+def offload_hook_of(module: nn.Module) -> AlignDevicesHook | None:
+    return next((hook for hook in hooks_of(module) if isinstance(hook, AlignDevicesHook) and hook.offload), None)
+
+
+def has_offloaded_params(module: nn.Module) -> bool:
+    """Whether this very module, not one inside it, has a hook that offloads its weights."""
+    return offload_hook_of(module) is not None
+
+
+def is_offloaded(model: nn.Module) -> bool:
+    """Whether any part of the model is offloaded."""
+    return any(has_offloaded_params(module) for module in model.modules())
+
+
+@contextmanager
+def align_module_device(module: nn.Module, execution_device: Device | None = None) -> Iterator[None]:
+    """In this block the module's own weights are real, on `execution_device` or else where the module runs."""
+    hook = offload_hook_of(module)
+    with ExitStack() as stack:
+        if hook is not None:
+            hook.load(module, stack, hook.execution_device if execution_device is None else execution_device)
+            stack.callback(hook.unload, stack)
+        if execution_device is not None:
+            for slot in slots(module, recurse=hook is not None and hook.place_submodules):
+                original = slot.tensor
+                if original.device != as_device(execution_device):
+                    set_module_tensor_to_device(module, slot.name, execution_device, clear_cache=False)
+                    stack.callback(_move_back, slot, original)
+        yield
+
+
+def _move_back(slot: Slot, original: Tensor) -> None:
+    """Optimizers and tied modules hold the original, so it returns, with whatever was written meanwhile."""
+    if not slot.tensor.is_meta:
+        original.data = placed(slot.tensor, bare(slot.tensor), original.device).data
+    slot.put(original)
+
+
+def get_state_dict_offloaded_model(model: nn.Module) -> dict[str, Any]:
+    """A state dict with values for the offloaded tensors. Those on disk stay mapped, and so take no RAM."""
+    state = model.state_dict()
+    converted: dict[int, Tensor] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        hook = offload_hook_of(module)
+        if hook is None or hook.weights_map is None:
+            continue
+        for slot in slots(module, hook.place_submodules):
+            name = f"{prefix}.{slot.name}" if prefix else slot.name
+            if slot.tensor.is_meta and name in state and slot.name in hook.weights_map:
+                if id(slot.tensor) not in converted:
+                    converted[id(slot.tensor)] = bare(
+                        _restore(slot.tensor, stored_in(hook.weights_map, slot.name), CPU)
+                    )
+                state[name] = converted[id(slot.tensor)]
+    for name, tensor in state.items():
+        if isinstance(tensor, Tensor) and tensor.is_meta:
+            raise WeightsError(f"{name} is on the meta device, so it has no values to save. Load its weights first.")
+    return state

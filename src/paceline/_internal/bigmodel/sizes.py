@@ -1,0 +1,119 @@
+"""How many bytes tensors, modules and layers take."""
+
+from __future__ import annotations
+
+import enum
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline._internal.bigmodel.tensors import ClassNames, as_dtype, is_named, join, named_module_tensors
+from paceline._internal.core.errors import SettingError
+
+
+class CustomDtype(enum.Enum):
+    """Element types that torch lacks, for counting bytes."""
+
+    FP8 = "fp8"
+    INT4 = "int4"
+    INT2 = "int2"
+
+
+DtypeLike = str | torch.dtype | CustomDtype
+SpecialDtypes = Mapping[str, DtypeLike] | None
+_CUSTOM_SIZES = {"fp8": 1, "int4": 0.5, "int2": 0.25}
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([KMGT]I?)?(B)\s*", re.IGNORECASE)
+
+
+def convert_file_size_to_int(size: int | float | str) -> int:
+    """Bytes, from a number or from text such as `5GB` or `1.5GiB`. As in `8Gb`, a small b after K to T means bits."""
+    match = _SIZE.fullmatch(size) if isinstance(size, str) else None
+    if match:
+        number, unit, letter = match[1], (match[2] or "").upper(), match[3]
+        scale = (1024 if unit.endswith("I") else 1000) ** ("KMGT".index(unit[0]) + 1 if unit else 0)
+        return int(Fraction(number) * scale / (8 if letter == "b" and len(unit) == 1 else 1))
+    if isinstance(size, (str, bool)) or not hasattr(size, "__float__") or not 0 <= size < math.inf:
+        raise SettingError(
+            f"{size!r} is no size. Give a number of bytes, or text with a unit, such as '5GB' or '2GiB'."
+        )
+    return int(size)
+
+
+def dtype_byte_size(dtype: DtypeLike) -> float:
+    """The bytes of one element."""
+    if isinstance(dtype, CustomDtype):
+        return _CUSTOM_SIZES[dtype.value]
+    if isinstance(dtype, str) and dtype in _CUSTOM_SIZES:
+        return _CUSTOM_SIZES[dtype]
+    return as_dtype(dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Weighs tensors as they will be once loaded. `dtype` applies to floating-point ones."""
+
+    dtype: DtypeLike | None = None
+    special_dtypes: SpecialDtypes = None
+
+    def __call__(self, name: str, tensor: Tensor) -> int:
+        each: float = tensor.element_size()
+        if self.special_dtypes and name in self.special_dtypes:
+            each = dtype_byte_size(self.special_dtypes[name])
+        elif getattr(tensor, "bnb_quantized", True) is False:  # Four bits, and a scale for each block.
+            each = 0.5 + (1 if vars(tensor)["compress_statistics"] else 4) / vars(tensor)["blocksize"]
+        elif getattr(tensor, "has_fp16_weights", True) is False:  # Eight bits, and a scale for each row.
+            return tensor.numel() + 4 * len(tensor)
+        elif self.dtype is not None and tensor.is_floating_point():
+            each = dtype_byte_size(self.dtype)
+        return math.ceil(tensor.numel() * each)
+
+
+def compute_module_sizes(
+    model: nn.Module, dtype: DtypeLike | None = None, special_dtypes: SpecialDtypes = None, buffers_only: bool = False
+) -> dict[str, int]:
+    """The bytes of every module and tensor, by name. A tied tensor counts under its first name only."""
+    scale, sizes = Scale(dtype, special_dtypes), defaultdict[str, int](int)
+    for name, tensor in model.named_buffers() if buffers_only else named_module_tensors(model, recurse=True):
+        size, parts = scale(name, tensor), name.split(".")
+        for depth in range(len(parts) + 1):
+            sizes[".".join(parts[:depth])] += size
+    return sizes
+
+
+def compute_module_total_buffer_size(
+    model: nn.Module, dtype: DtypeLike | None = None, special_dtypes: SpecialDtypes = None
+) -> int:
+    """The bytes of all buffers."""
+    return compute_module_sizes(model, dtype, special_dtypes, buffers_only=True)[""]
+
+
+def get_max_layer_size(
+    modules: Iterable[tuple[str, Any]], module_sizes: Mapping[str, int], no_split_module_classes: ClassNames
+) -> tuple[int, list[str]]:
+    """The size of the largest layer, and the names of all that large. A layer is a module that cannot be split."""
+
+    def layers(named: Iterable[tuple[str, Any]]) -> Iterator[str]:
+        for name, each in named:
+            inner = list(each.named_children()) if isinstance(each, nn.Module) else []
+            if inner and not is_named(each, no_split_module_classes):
+                yield from layers((join(name, key), child) for key, child in inner)
+            else:
+                yield name
+
+    sizes = {name: module_sizes.get(name, 0) for name in layers(modules)}
+    largest = max(sizes.values(), default=0)
+    return largest, [name for name, size in sizes.items() if size == largest]
+
+
+def calculate_maximum_sizes(model: nn.Module) -> tuple[int, tuple[int, list[str]]]:
+    """The model's size, and `get_max_layer_size` of it."""
+    sizes = compute_module_sizes(model)
+    parts = [*model.named_parameters(recurse=False), *model.named_children(), *model.named_buffers(recurse=False)]
+    return sizes[""], get_max_layer_size(parts, sizes, getattr(model, "_no_split_modules", None))

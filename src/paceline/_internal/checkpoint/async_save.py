@@ -1,0 +1,118 @@
+"""Running one save at a time beside the training loop."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered before ours, so that it runs after.
+import dataclasses
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch.distributed as dist
+
+from paceline._internal.runtime.distributed.group import Group
+
+_channels: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_unreported: dict[Save, int] = {}
+
+
+class Save(Future):  # type: ignore[type-arg]
+    """Gives the checkpoint's folder once it is committed."""
+
+    was_seen = False
+
+    @classmethod
+    def finished(cls, folder: str) -> Save:
+        save = cls()
+        save.set_result(folder)
+        return save
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.was_seen = True
+        return error
+
+    def wait(self) -> BaseException | None:
+        """Like `exception`, but the script has not been told."""
+        return super().exception()
+
+
+class Background:
+    def __init__(self) -> None:
+        self._save: Save | None = None
+
+    def start(self, work: Callable[[], str]) -> Save:
+        save = self._save = Save()
+        save.set_running_or_notify_cancel()
+        _unreported[save] = os.getpid()
+
+        def run() -> None:
+            try:
+                result = work()
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)
+                save.set_exception(error)
+            else:
+                _unreported.pop(save, None)
+                save.set_result(result)
+
+        threading.Thread(target=run, name="paceline-checkpoint").start()
+        return save
+
+    def finish(self, peers: Group | None = None) -> None:
+        """Wait for the save in flight, and raise its error unless the script has seen it.
+
+        Args:
+            peers: Given if all processes are calling. They then raise together or not at all.
+        """
+        save, error = self._save, None
+        if save is not None:
+            error = None if save.wait() is None or save.was_seen else save.wait()
+            self._save = None
+            _unreported.pop(save, None)
+        is_news = (peers or Group()).exchange("save_state or load_state", error is not None)
+        if error is not None and all(is_news):
+            raise error
+
+
+def background_group(world: Group) -> Group | None:
+    """The same processes on a channel of their own, or None if gloo cannot connect them. All processes call."""
+    if world.size == 1 and world.host_channel is None:
+        return world
+    assert world.host_channel is not None
+    if world.size > 1 and not any(name in dist.get_backend(world.host_channel) for name in ("gloo", "mpi")):
+        return None
+    if world.host_channel not in _channels:
+        # torch-xla replaces dist.new_group with a function that lacks group_desc.
+        new_group = dist.distributed_c10d.new_group
+        _channels[world.host_channel] = new_group(backend="gloo", group_desc="paceline_checkpoint")
+    channel = _channels[world.host_channel]
+    return dataclasses.replace(world, device=Group().device, device_channel=channel, host_channel=channel)
+
+
+def _finish_at_exit() -> None:
+    saves = [save for save, owner in list(_unreported.items()) if owner == os.getpid()]
+    errors = [error for save in saves if (error := save.wait()) is not None and not save.was_seen]
+    for error in errors:
+        print("A background save failed:", file=sys.stderr)
+        traceback.print_exception(error)
+    if errors:
+        # An exception from an exit hook would leave the exit code at 0.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+# Plain atexit comes too late: by then thread pools, which checksums and remote storage need, refuse new work.
+threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

@@ -1,0 +1,154 @@
+"""Saving a single object, or a model's weights in the layout that `from_pretrained` loads."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save as safetensors_bytes
+
+from paceline._internal.checkpoint import serialization
+from paceline._internal.checkpoint.errors import CheckpointError
+from paceline._internal.checkpoint.storage import durable_io
+from paceline._internal.checkpoint.storage.base import Folder
+from paceline._internal.checkpoint.storage.fsspec_store import folder_at
+from paceline._internal.checkpoint.storage.local import LocalFolder
+from paceline._internal.checkpoint.storage.temp_dirs import Scratch, clear_abandoned, new_id
+from paceline._internal.runtime import process, xla
+
+_SAFE_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_PICKLED_FILE = re.compile(r"pytorch_model(-\d{5}-of-\d{5})?\.bin(\.index\.json)?")
+
+
+def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False) -> None:
+    """Like `torch.save`, on the main process only. A crash leaves an earlier file of that name as it was.
+
+    Args:
+        f: A path, a URL or an open binary file.
+        save_on_each_node: Write on the first process of every machine.
+        safe_serialization: Write a dict of tensors as safetensors. Tied tensors are written under each name.
+    """
+    obj = xla.on_host(obj)
+    if safe_serialization:
+        serialization.require_fit_for_safetensors(obj)
+    if not is_writer(save_on_each_node):
+        return
+    if hasattr(f, "write"):
+        if safe_serialization:
+            f.write(safetensors_bytes(serialization.separate_tensors(obj), metadata={"format": "pt"}))
+        else:
+            torch.save(obj, f)
+        return
+    write = serialization.save_safetensors if safe_serialization else serialization.save_pickled
+    place = folder_at(f)
+    if isinstance(place, LocalFolder):
+        with durable_io.replacing(place.path) as partial:
+            write(obj, partial)
+        return
+    parent = folder_at(str(place).rpartition("/")[0])
+    with Scratch.temporary(new_id()).held(private=True) as staged:
+        write(obj, staged / place.name)
+        parent.put(staged / place.name, place.name)
+
+
+def load(f: Any, map_location: Any = None, **kwargs: Any) -> Any:
+    """Like `torch.load`, but NumPy's arrays load too. Pickled code runs only with `weights_only=False`."""
+    return serialization.load_pickled(f, map_location, **kwargs)
+
+
+def is_writer(on_each_node: bool) -> bool:
+    place = process.place()
+    return (place.local_rank if on_each_node else place.rank) == 0
+
+
+def save_weights(
+    state: Mapping[str, Any], place: str | os.PathLike[str], shard_bytes: int, safe: bool, expendable: Iterable[str]
+) -> None:
+    """Replace a folder's weights of this format. The old ones go only when all the new ones are written.
+
+    Args:
+        expendable: Names that give way to another name of the same tensor.
+    """
+    if safe:
+        serialization.require_fit_for_safetensors(state)
+        state = serialization.without_aliases(state, expendable)
+    folder = folder_at(place)
+    is_local = isinstance(folder, LocalFolder)
+    scratch = Scratch.within(folder.path, new_id()) if isinstance(folder, LocalFolder) else Scratch.temporary(new_id())
+    if isinstance(folder, LocalFolder) and folder.path.is_file():
+        raise NotADirectoryError(f"{folder} is a file, but save_model writes a folder. Choose another name.")
+    clear_abandoned(scratch.root.parent)
+    with scratch.held(private=not is_local) as staged:
+        files = _write_shards(state, staged, shard_bytes, safe)
+        # Readers begin at the index, so it leaves first and arrives last. They find no weights, but never a mix.
+        present, own = folder.entries(), _SAFE_FILE if safe else _PICKLED_FILE
+        old = sorted(filter(own.fullmatch, present), key=lambda name: not name.endswith(".json"))
+        is_swap = len(files) == 1 and files[0] in old
+        spoiled, id = _spoiled_checkpoint_files(folder, old, staged), new_id()
+        for name in files:
+            folder.take(staged, name, id)
+        for name in old:
+            if not (is_swap and name == files[0]):
+                folder.delete(name)
+        for name in files:
+            folder.publish(staged, name, id)
+    if spoiled:
+        process.warn(
+            f"save_model has replaced {spoiled[0]} of the checkpoint in {folder}, so that checkpoint no longer loads. "
+            "Call save_state again, and give save_model a folder of its own.",
+            True,
+        )
+    if not safe and any(map(_SAFE_FILE.fullmatch, present)):
+        process.warn(
+            f"{folder} also holds weights as safetensors, and from_pretrained prefers those to the ones just saved. "
+            "If they are out of date, delete them.",
+            True,
+        )
+
+
+def _spoiled_checkpoint_files(folder: Folder, old: list[str], staged: Path) -> list[str]:
+    """Those of the `old` files that belong to a checkpoint, and that the staged ones do not equal."""
+    with suppress(CheckpointError):
+        if (manifest := folder.manifest()) is not None:
+            return [name for name in old if name in manifest.paths() and manifest.files[name].fault_of(staged / name)]
+    return []
+
+
+def _write_shards(state: Mapping[str, Any], folder: Path, shard_bytes: int, safe: bool) -> list[str]:
+    """Returns the files' names, with the index last."""
+    stem, extension = ("model", ".safetensors") if safe else ("pytorch_model", ".bin")
+    write = serialization.save_safetensors if safe else serialization.save_pickled
+    shards, total = _divide(state, shard_bytes)
+    if len(shards) == 1:
+        write(shards[0], folder / f"{stem}{extension}")
+        return [f"{stem}{extension}"]
+    files = [f"{stem}-{number:05}-of-{len(shards):05}{extension}" for number in range(1, len(shards) + 1)]
+    for file, shard in zip(files, shards, strict=True):
+        write(shard, folder / file)
+    weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+    index = folder / f"{stem}{extension}.index.json"
+    index.write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2) + "\n")
+    return [*files, index.name]
+
+
+def _divide(state: Mapping[str, Any], shard_bytes: int) -> tuple[list[dict[str, Any]], int]:
+    """Shards in the state's order, and their joint size. A tensor's further names go where its first went."""
+    shards: list[dict[str, Any]] = [{}]
+    homes: dict[Any, dict[str, Any]] = {}
+    filled = total = 0
+    for name, value in state.items():
+        key = serialization.identity(value)
+        if key not in homes:
+            size = value.numel() * value.element_size() if isinstance(value, torch.Tensor) else 0
+            if shards[-1] and filled + size > shard_bytes:
+                shards.append({})
+                filled = 0
+            homes[key], filled, total = shards[-1], filled + size, total + size
+        homes[key][name] = value
+    return shards, total

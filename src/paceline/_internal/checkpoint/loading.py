@@ -1,0 +1,213 @@
+"""Loading a verified checkpoint into a run: read and check everything, and only then change anything."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from paceline._internal.checkpoint import names, rank_state, serialization, state_loading
+from paceline._internal.checkpoint.dataloader_state import Start
+from paceline._internal.checkpoint.errors import CheckpointError, DamagedCheckpointError, together
+from paceline._internal.checkpoint.resharding import Stored
+from paceline._internal.checkpoint.training_state import Run
+from paceline._internal.checkpoint.verification import Opened
+from paceline._internal.core.errors import SettingError
+from paceline._internal.runtime import process
+from paceline._internal.strategies.unwrap import extract_model_from_parallel
+
+
+class Loader:
+    """All processes call `read` and then `apply`.
+
+    Args:
+        position: Also put the loaders where they were.
+        file_options: Arguments of `torch.load`.
+        model_options: Arguments of the model's `load_state_dict`, and `map_location`.
+    """
+
+    def __init__(
+        self, run: Run, checkpoint: Opened, position: bool, file_options: dict[str, Any], model_options: dict[str, Any]
+    ) -> None:
+        self._run, self._checkpoint, self._position, self._group = run, checkpoint, position, checkpoint.group
+        self._file_options, self._model_options = dict(file_options), dict(model_options)
+        self._steps: list[state_loading.Apply] = []
+        self._weights: dict[int, Stored] = {}
+        self._own: dict[str, Any] = {}
+        location = self._model_options.pop("map_location", None)
+        if location not in (None, "cpu", "on_device"):
+            raise SettingError(f'map_location is {location!r}, but it must be "cpu" or "on_device".')
+        if location == "on_device":
+            self._file_options.setdefault("map_location", run.loop.strategy.process.device)
+        unknown = self._model_options.keys() - {"strict", "assign"}
+        if unknown and not run.engines():
+            raise SettingError(
+                f"load_state got {', '.join(sorted(unknown))}. It takes strict, assign and map_location."
+            )
+
+    def read(self) -> None:
+        together(self._group, "load_state (read)", self._read)
+        if self._checkpoint.manifest is None:
+            self._warn_of_gaps()
+        if self._position:
+            self._warn_of_unused_files()
+
+    def apply(self) -> Start:
+        run = self._run
+        if self._group is run.world:
+            rank_state.rehearse(run, self._own)
+        if run.load_hooks:
+            together(self._group, "load_state (hooks)", self._call_hooks)
+        return together(self._group, "load_state (apply)", self._apply)[self._group.rank]
+
+    def _read(self) -> None:
+        run, prepared = self._run, self._run.loop.prepared
+        self._read_process_state()
+        for index in range(len(prepared.models)):
+            choices = names.safe_model(index), names.pickled_model(index), names.sharded_model(index)
+            name = next(filter(self._has, choices), None)
+            if name is not None and index not in run.engines():
+                self._weights[index] = self._stored(name, index in run.sharded_models(), root="model")
+        for index in run.engines():
+            self._require(names.engine(index), "a model under DeepSpeed")
+        if run.engines() and self._file_options.get("weights_only") is not False:
+            self._inspect_engine_files()
+        if not run.load_hooks:
+            self._fit_models(run.whole_models())
+        for index, optimizer in enumerate(run.optimizers()):
+            stored = self._required(names.optimizer(index), "a prepared optimizer")
+            self._steps.append(state_loading.fit_optimizer(optimizer, stored))
+        for index, scheduler in enumerate(prepared.schedulers):
+            stored = self._required(names.scheduler(index), "a prepared scheduler")
+            self._steps.append(state_loading.fit_object(scheduler, stored, may_be_sharded=False))
+        self._read_custom()
+        if run.scaler is not None and self._has(names.SCALER):
+            self._steps.append(state_loading.fit_object(run.scaler, self._stored(names.SCALER), may_be_sharded=False))
+        elif run.scaler is not None:
+            process.warn(f"{self._checkpoint.origin} has no {names.SCALER}, so fp16's loss scale starts afresh.")
+
+    def _inspect_engine_files(self) -> None:
+        checkpoint, folders = self._checkpoint, tuple(f"{names.engine(index)}/" for index in self._run.engines())
+        files = sorted(file for file in checkpoint.files if file.startswith(folders) and file.endswith(".pt"))
+        for file in files[self._group.rank :: self._group.size]:
+            serialization.require_harmless_for_deepspeed(checkpoint.path / file, f"{checkpoint.origin}/{file}")
+
+    def _read_process_state(self) -> None:
+        checkpoint, world, saved = self._checkpoint, self._run.world, self._saved_processes()
+        name = names.process_state(world.rank % saved)
+        if name not in checkpoint.files:
+            raise DamagedCheckpointError(
+                f"The checkpoint {checkpoint.origin} is damaged: {name} is missing. Load another one."
+            )
+        # Generators' states must stay on the CPU, wherever the rest goes.
+        self._own = Stored(checkpoint, name, self._file_options | {"map_location": "cpu"}).outline
+        if world.rank >= saved:
+            self._own = rank_state.borrowed(self._own)
+        rank_state.check(self._run, self._own, self._position)
+
+    def _saved_processes(self) -> int:
+        ranks = [names.rank_of(file) for file in self._checkpoint.files if names.is_state_file(file)]
+        return 1 + max((rank for rank in ranks if rank is not None), default=0)
+
+    def _warn_of_gaps(self) -> None:
+        checkpoint, world, saved = self._checkpoint, self._run.world, self._saved_processes()
+        if rank_state.is_pacelines(self._own):
+            process.warn(f"{checkpoint.origin} has lost its {names.MANIFEST}, so it is loaded without verification.")
+        elif self._position:
+            process.warn(
+                f"{checkpoint.origin} was saved by Accelerate, which records no epoch, step or position, so they start "
+                "at zero. To go on where it stopped, use load_state and skip_first_batches this one time."
+            )
+        if any(loader.feed.stateful for loader in self._run.loop.prepared.loaders) and self._has(names.TORCHDATA):
+            process.warn(
+                f"Accelerate's {names.TORCHDATA} in {checkpoint.origin} is not used, so loaders start at the beginning "
+                "of an epoch. Use skip_first_batches this one time."
+            )
+        if saved < world.size:
+            process.warn(
+                f"{checkpoint.origin} has no {names.process_state(saved)}: it is lost, or fewer processes saved the "
+                "checkpoint. Processes without a file of their own keep their random state."
+            )
+
+    def _warn_of_unused_files(self) -> None:
+        """`load_state` may be meant to load a part, such as the weights for an evaluation. `resume` is not."""
+        prepared = self._run.loop.prepared
+        models, optimizer = len(prepared.models), names.optimizer(len(prepared.optimizers))
+        unused = [names.safe_model(models), names.pickled_model(models), names.sharded_model(models), optimizer]
+        unused += [names.engine(models), names.sharded(optimizer), names.scheduler(len(prepared.schedulers))]
+        if found := list(filter(self._has, unused)):
+            process.warn(
+                f"Nothing is prepared for {', '.join(found)} of {self._checkpoint.origin}, so that state starts "
+                "afresh. Call resume() after every model, optimizer and scheduler is prepared."
+            )
+
+    def _read_custom(self) -> None:
+        custom, saved = self._run.custom, 0
+        while self._has(names.custom(saved)) or self._has(names.sharded(names.custom(saved))):
+            saved += 1
+        if saved > len(custom):
+            raise CheckpointError(
+                f"{self._checkpoint.origin} holds {saved} registered objects, and this run has {len(custom)}. Nothing "
+                "was loaded. Pass the same objects to register_for_checkpointing, in the same order, before loading."
+            )
+        for index, each in enumerate(custom):
+            stored = self._required(names.custom(index), "a registered object")
+            self._steps.append(state_loading.fit_object(each, stored, bool(self._run.sharded_models())))
+
+    def _call_hooks(self) -> None:
+        models = [extract_model_from_parallel(model) for model in self._run.whole_models()]
+        for hook in list(self._run.load_hooks.values()):
+            hook(models, str(self._checkpoint.path))
+        self._fit_models(models)
+
+    def _fit_models(self, whole: list[nn.Module]) -> None:
+        options = {name: value for name, value in self._model_options.items() if name in ("strict", "assign")}
+        steps = []
+        for index, model in (self._run.numbered(whole) | self._run.sharded_models()).items():
+            if index not in self._weights:
+                raise self._lacks(names.safe_model(index), "a prepared model")
+            self._run.give_memory_to(model)
+            steps.append(state_loading.fit_model(model, self._weights[index], options))
+        self._steps[:0] = steps
+
+    def _apply(self) -> Start:
+        run = self._run
+        for index, model in run.engines().items():
+            run.loop.strategy.load_engine(model, self._checkpoint.path / names.engine(index), **self._model_options)
+        for step in self._steps:
+            step()
+        for parameter in [] if run.engines() else run.loop.prepared.parameters():
+            parameter.grad = None  # It belongs to weights that are gone.
+        return rank_state.restore(run, self._own, self._position)
+
+    def _has(self, name: str) -> bool:
+        return any(file == name or file.startswith(f"{name}/") for file in self._checkpoint.files)
+
+    def _stored(self, name: str, is_for_shards: bool = False, root: str = "state") -> Stored:
+        # Each process needs only a slice of a whole file, and mapping it reads no more than that.
+        mapped = {"mmap": True, "map_location": "cpu"} if is_for_shards else {}
+        return Stored(self._checkpoint, name, self._file_options | mapped, root)
+
+    def _required(self, name: str, purpose: str) -> Stored:
+        if self._has(names.sharded(name)):
+            return self._stored(names.sharded(name))
+        self._require(name, purpose)
+        is_divided = bool(self._run.sharded_models()) or self._run.has_shares()
+        return self._stored(name, name.startswith("optimizer") and is_divided)
+
+    def _require(self, name: str, purpose: str) -> None:
+        if not self._has(name):
+            raise self._lacks(name, purpose)
+
+    def _lacks(self, name: str, purpose: str) -> CheckpointError:
+        checkpoint = self._checkpoint
+        if self._has(names.engine(0)) != bool(self._run.engines()):
+            return CheckpointError(
+                f"{checkpoint.origin} was saved {'without' if self._run.engines() else 'with'} DeepSpeed, which has a "
+                "format of its own. Load it the same way, and carry the weights over with save_model."
+            )
+        kind = DamagedCheckpointError if checkpoint.manifest is None else CheckpointError
+        return kind(
+            f"{checkpoint.origin} has no {name} for {purpose}. Prepare and register the same objects, and the same "
+            "hooks, as the run that saved it."
+        )

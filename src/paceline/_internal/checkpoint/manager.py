@@ -1,0 +1,241 @@
+"""An Accelerator's checkpoints: where each goes, when it is written, and which is loaded."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, cast
+
+from paceline._internal.checkpoint.async_save import Background, Save, background_group
+from paceline._internal.checkpoint.dataloader_state import Start
+from paceline._internal.checkpoint.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    MissingCheckpointError,
+    together,
+)
+from paceline._internal.checkpoint.loading import Loader
+from paceline._internal.checkpoint.participation import everyone_attends
+from paceline._internal.checkpoint.periodic import Automatic
+from paceline._internal.checkpoint.retention import Series
+from paceline._internal.checkpoint.saving import Collector
+from paceline._internal.checkpoint.staging import Snapshots
+from paceline._internal.checkpoint.storage.base import Folder
+from paceline._internal.checkpoint.storage.fsspec_store import folder_at
+from paceline._internal.checkpoint.training_state import Run
+from paceline._internal.checkpoint.transaction import Transaction
+from paceline._internal.checkpoint.verification import opened
+from paceline._internal.core.errors import SettingError, UsageError
+from paceline._internal.core.kwargs_handlers import ProjectConfiguration
+from paceline._internal.core.settings import Resolved
+from paceline._internal.runtime import process
+from paceline._internal.runtime.distributed.group import Group
+
+Place = str | os.PathLike[str]
+_KEPT_BY_DEFAULT = 3
+
+
+class Checkpoints:
+    """All processes call its methods together, except as `attendance` allows.
+
+    Args:
+        project: Gives the configuration, which scripts change and replace.
+    """
+
+    def __init__(self, run: Run, project: Callable[[], ProjectConfiguration], every: Resolved[int | None]) -> None:
+        self.run = run
+        self._project = project
+        self._background, self._snapshots, self._warnings = Background(), Snapshots(), process.Warnings()
+        self._has_loaded = False
+        self._automatic: Automatic | None = None
+        if every.value is not None:
+            self._series(str(every))
+            self._automatic = Automatic(run, every.value, lambda: self.save(None, blocking=False), self._save_last)
+            self._limit()
+
+    def save(
+        self,
+        output_dir: Place | None,
+        safe_serialization: bool = True,
+        blocking: bool = True,
+        engine_options: dict[str, Any] | None = None,
+    ) -> str | Save:
+        run, world, project = self.run, self.run.world, self._project()
+        if output_dir is not None and blocking and not project.automatic_checkpoint_naming:
+            folder = folder_at(output_dir)
+            world = self._attending("save_state", folder)
+            if world is not run.world and run.world.rank != 0:
+                process.warn(
+                    "The main process has saved alone, so its checkpoint lacks this process's random state. Call "
+                    "accelerator.wait_for_everyone(), then save_state on all processes, with the same folder.",
+                    True,
+                )
+                return str(folder)
+        self._background.finish(world)
+        target, number, afterwards = self._target(output_dir)
+        self._warn_if_mid_step()
+        channel = None if blocking else background_group(world)
+        transaction = Transaction(target, world, project.save_on_each_node)
+        with transaction.discarded_on_error():
+            contents = Collector(run, world, transaction, safe_serialization).collect(engine_options or {})
+            if channel is not None:
+                together(world, "save_state (copy)", lambda: contents.detach(self._snapshots))
+
+        def write() -> str:
+            contents.write(transaction, channel or world, afterwards)
+            return str(target)
+
+        result: str | Save = self._background.start(write) if channel is not None else write()
+        if number is not None:
+            project.iteration = number + 1
+        if not blocking and channel is None:
+            self._warnings.once("blocking", "Gloo cannot connect the processes, so background saves block instead.")
+            return Save.finished(str(target))
+        return result
+
+    def load(self, input_dir: Place | None, file_options: dict[str, Any], model_options: dict[str, Any]) -> None:
+        if input_dir is not None:
+            group = self._attending("load_state", folder_at(input_dir))
+            self._background.finish(group)
+            self._load(folder_at(input_dir), group, False, file_options, model_options, None)
+            return
+        self._background.finish(self.run.world)
+        folders = self._series("load_state without a folder").newest_first(also_named=False)
+        if not folders:
+            raise MissingCheckpointError(
+                f"There is no numbered checkpoint under {self._project().project_dir}. Pass a folder, or call "
+                "resume(), which starts afresh when there is none."
+            )
+        self._load_first_good(folders, False, file_options, model_options)
+
+    def resume(self, input_dir: Place | None, file_options: dict[str, Any], model_options: dict[str, Any]) -> Start:
+        self._background.finish(self.run.world)
+        folders = (
+            self._series("resume()").newest_first(also_named=True) if input_dir is None else [folder_at(input_dir)]
+        )
+        if not folders:
+            return Start()
+        if not any(vars(self.run.loop.prepared).values()) and not self.run.custom and not self.run.load_hooks:
+            raise UsageError("Nothing is prepared, so resume() would restore nothing. Call it after prepare().")
+        if input_dir is not None:
+            return cast(Start, self._load(folders[0], self.run.world, True, file_options, model_options, None))
+        return self._load_first_good(folders, True, file_options, model_options)
+
+    def finish(self) -> None:
+        """Needs no other process, since some scripts end their training on the main one only."""
+        try:
+            self._background.finish()
+        finally:
+            self._snapshots.release()
+            if self._automatic is not None:
+                self._automatic.stop_listening()
+
+    def _attending(self, operation: str, folder: Folder) -> Group:
+        """All processes, or this one alone."""
+        run = self.run
+        saves_shares = operation == "save_state" and run.has_shares()
+        if run.needs_everyone() or everyone_attends(run.world, operation, folder.name, run.loop.steps, saves_shares):
+            return run.world
+        if saves_shares:
+            raise UsageError(
+                "With shard_optimizer, each process holds a part of the optimizer's state, and not all called "
+                f"save_state with {folder}. Nothing was saved. Call it on every process, with the same folder."
+            )
+        if operation == "save_state":
+            self._warnings.once(
+                "alone",
+                "The other processes did not call save_state with this folder, so the main one saves alone, without "
+                "their random states. Call it on all processes: that resumes exactly, and needs no wait.",
+            )
+        return Group(device=run.world.device)
+
+    def _save_last(self) -> str:
+        try:
+            self._background.finish(self.run.world)
+        except CheckpointError as error:
+            process.warn(f"The save before this last one failed: {error}")
+        return str(self.save(None))
+
+    def _target(self, output_dir: Place | None) -> tuple[Folder, int | None, Callable[[], None]]:
+        """The folder, its number if it has one, and what to do after the commit."""
+        project = self._project()
+        if output_dir is not None and not project.automatic_checkpoint_naming:
+            return folder_at(output_dir), None, lambda: None
+        series, limit = self._series("A numbered checkpoint (save_state got no folder to use)"), self._limit()
+        if output_dir is not None:
+            self._warnings.once(
+                "output_dir",
+                f"automatic_checkpoint_naming is on, so the checkpoint goes under project_dir and not to {output_dir}.",
+            )
+        number = series.next_number(project.iteration)
+        if number > project.iteration and limit is not None and not self._has_loaded:
+            self._warnings.once(
+                "not resumed",
+                f"{project.project_dir} has checkpoints of an earlier run, which this one has not loaded and will "
+                "delete as it saves its own. Call accelerator.resume() after prepare(), or use another project_dir.",
+            )
+        return series.folder(number), number, lambda: series.prune(limit)
+
+    def _series(self, purpose: str) -> Series:
+        project_dir = self._project().project_dir
+        if project_dir is None:
+            raise SettingError(f"{purpose} needs a project folder. Pass Accelerator(project_dir=...).")
+        return Series(folder_at(project_dir), self.run.world)
+
+    def _limit(self) -> int | None:
+        limit = self._project().total_limit
+        if limit is None:
+            return None if self._automatic is None else _KEPT_BY_DEFAULT
+        if not isinstance(limit, int) or limit < 1:
+            raise SettingError(f"total_limit is {limit!r}, but it must be a whole number of at least 1, or None.")
+        return limit
+
+    def _warn_if_mid_step(self) -> None:
+        if self.run.positions.is_mid_step and not self.run.loop.is_exact:
+            self._warnings.once(
+                "mid-step",
+                "save_state was called in the middle of gradient accumulation. The gradients so far are not saved, so "
+                "a resumed run loses those batches. Save when accelerator.sync_gradients is true, or use "
+                "checkpoint_every.",
+            )
+
+    def _load_first_good(
+        self, folders: list[Folder], position: bool, file_options: dict[str, Any], model_options: dict[str, Any]
+    ) -> Start:
+        failures: list[DamagedCheckpointError] = []
+        for folder in folders:
+            if failures:
+                process.warn(f"{failures[-1]} Taking {folder} instead.")
+            start = self._load(folder, self.run.world, position, file_options, model_options, failures)
+            if start is not None:
+                return start
+        raise DamagedCheckpointError(
+            f"No checkpoint under {self._project().project_dir} is whole. To start afresh, move them away. The newest: "
+            f"{failures[0]}"
+        )
+
+    def _load(
+        self,
+        folder: Folder,
+        group: Group,
+        position: bool,
+        file_options: dict[str, Any],
+        model_options: dict[str, Any],
+        failures: list[DamagedCheckpointError] | None,
+    ) -> Start | None:
+        """With `failures`, damage that is found before anything has changed is noted there instead of raised."""
+        try:
+            with opened(folder, group) as checkpoint:
+                loader = Loader(self.run, checkpoint, position, file_options, model_options)
+                loader.read()
+                failures = None
+                start = loader.apply()
+        except DamagedCheckpointError as error:
+            if failures is None:
+                raise
+            failures.append(error)
+            return None
+        self._has_loaded = True
+        if self._automatic is not None:
+            self._automatic.forget_steps()
+        return start

@@ -1,0 +1,131 @@
+"""What each process saves for itself: its random generators, its loaders' positions and the step counts."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline._internal.checkpoint.dataloader_state import Start
+from paceline._internal.checkpoint.training_state import Run
+from paceline._internal.runtime import process
+from paceline._internal.runtime.devices import device_module
+from paceline._internal.strategies.ddp import bucket_order
+
+# Accelerate reads the keys beside this one, and passes over it.
+_OWN = "paceline"
+
+
+def capture(run: Run) -> dict[str, Any]:
+    loop, device = run.loop, run.loop.strategy.process.device
+    own = {
+        "steps": loop.steps,
+        "division": _division(run),
+        "loaders": run.positions.capture(),
+        "loader_seed": run.seeds().base,
+        "gradient_orders": [bucket_order.arrival_order(model) for model in loop.prepared.models],
+        "weight_reference": None if loop.weighting.reference is None else loop.weighting.reference.cpu(),
+    }
+    state = {
+        "step": loop.accumulation.count,
+        "random_state": random.getstate(),
+        "numpy_random_seed": np.random.get_state(),
+        "torch_manual_seed": torch.get_rng_state(),
+        _OWN: own,
+    }
+    module = _generator_module(device)
+    if module is not None:
+        own["device_generator"] = device.type, module.get_rng_state(device)
+        if hasattr(module, "get_rng_state_all"):
+            state[f"torch_{device.type}_manual_seed"] = module.get_rng_state_all()
+    return state
+
+
+def borrowed(state: dict[str, Any]) -> dict[str, Any]:
+    """What a process without a file can use of another's. With its generators, the two would draw the same noise."""
+    shared = {name: state[name] for name in ("step", _OWN) if name in state}
+    for record in state.get(_OWN, {}).get("loaders", ()):
+        record["state"] |= {"snapshot": None, "random_before_read": None}
+    return shared
+
+
+def check(run: Run, state: dict[str, Any], position: bool) -> None:
+    if position and _OWN in state:
+        run.positions.check(state[_OWN]["loaders"])
+
+
+def rehearse(run: Run, state: dict[str, Any]) -> None:
+    """Comes before the weights are loaded, so that nothing stays of what hooks on their gradients do."""
+    orders = state.get(_OWN, {}).get("gradient_orders", ())
+    for model, order in zip(run.loop.prepared.models, orders, strict=False):
+        bucket_order.rehearse(model, order)
+
+
+def restore(run: Run, state: dict[str, Any], position: bool) -> Start:
+    loop, own = run.loop, state.get(_OWN)
+    loop.accumulation.reset(state.get("step", 0))
+    loop.weighting.reset()
+    loop.is_mid_step = False
+    epoch = 0
+    if own is not None:
+        loop.steps = own["steps"]
+        run.seeds().base = own["loader_seed"]
+        reference = own["weight_reference"]
+        loop.weighting.reference = None if reference is None else reference.to(loop.strategy.process.device)
+        epoch = run.positions.restore(own["loaders"], position)
+        if position:
+            _warn_of_changes(own["division"], _division(run), run)
+    elif position:
+        loop.steps = 0
+    if "random_state" in state:
+        _restore_generators(state, loop.strategy.process.device)
+    return Start(epoch, loop.steps)
+
+
+def is_pacelines(state: dict[str, Any]) -> bool:
+    return _OWN in state
+
+
+def _division(run: Run) -> dict[str, Any]:
+    loop = run.loop
+    return {"processes": loop.strategy.data_group.size, "global_batch_size": loop.global_batch_size.value}
+
+
+def _warn_of_changes(saved: dict[str, Any], now: dict[str, Any], run: Run) -> None:
+    if saved["global_batch_size"] != now["global_batch_size"]:
+        process.warn(
+            f"The checkpoint was saved with global_batch_size={saved['global_batch_size']}, and now it is "
+            f"{now['global_batch_size']}. Steps will hold other samples than in an unbroken run, and some may be "
+            "repeated or missed in this epoch. Use the earlier value to continue exactly."
+        )
+    elif now["global_batch_size"] is None and saved["processes"] != now["processes"]:
+        has_pace = any(getattr(each, "advances_per_step", 1) > 1 for each in run.loop.prepared.schedulers)
+        has_pace |= bool(run.loop.prepared.schedulers) and now["processes"] == 1
+        process.warn(
+            f"The checkpoint was saved on {saved['processes']} processes, and now there are {now['processes']}. The "
+            "result will differ from an unbroken run's: the samples in a step, the steps in an epoch, dropout and "
+            f"other random draws{', the pace of the learning-rate schedule' * has_pace}, and perhaps the order of "
+            "this epoch, which repeats or misses samples. Set global_batch_size from the start to make them the same."
+        )
+
+
+def _generator_module(device: torch.device) -> Any:
+    module = None if device.type == "cpu" else device_module(device)
+    return module if hasattr(module, "get_rng_state") else None
+
+
+def _restore_generators(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["random_state"])
+    np.random.set_state(state["numpy_random_seed"])
+    torch.set_rng_state(state["torch_manual_seed"])
+    module = _generator_module(device)
+    if module is None:
+        return
+    kind, saved = state.get(_OWN, {}).get("device_generator", (None, None))
+    of_all_devices = state.get(f"torch_{device.type}_manual_seed")
+    if kind == device.type:
+        module.set_rng_state(saved, device)
+    elif of_all_devices:
+        module.set_rng_state(of_all_devices[(device.index or 0) % len(of_all_devices)], device)

@@ -1,0 +1,192 @@
+"""Collecting a run's state on the training thread, and writing it on any."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paceline._internal.checkpoint import dcp, names, rank_state, serialization
+from paceline._internal.checkpoint.errors import together
+from paceline._internal.checkpoint.staging import Snapshots
+from paceline._internal.checkpoint.training_state import Run, bare
+from paceline._internal.checkpoint.transaction import Transaction
+from paceline._internal.core.errors import UnsupportedError
+from paceline._internal.core.nested import tensors_in
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
+from paceline._internal.optim.zero1.consolidate import whole_outline
+from paceline._internal.optim.zero1.sharded_optimizer import Share, share_of
+from paceline._internal.runtime import process, xla
+from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.strategies.deepspeed.write_errors import write_errors_deferred
+from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
+
+
+@dataclass
+class Contents:
+    """What this process writes, by file or folder name.
+
+    Attributes:
+        states: Still to be serialised.
+        finished: Small files, serialised already.
+        plans: For each sharded folder, how its `parts` fit into the whole.
+    """
+
+    step: int
+    states: dict[str, Any] = field(default_factory=dict)
+    finished: dict[str, bytes] = field(default_factory=dict)
+    plans: dict[str, Any] = field(default_factory=dict)
+    parts: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+
+    def detach(self, snapshots: Snapshots) -> None:
+        """Stop sharing memory with the run."""
+        self.states, self.parts = snapshots.take((self.states, self.parts))
+
+    def write(self, transaction: Transaction, group: Group, afterwards: Callable[[], None]) -> None:
+        with transaction.discarded_on_error():
+            for folder, plan in self.plans.items():
+                path, parts = transaction.staged / folder, self.parts[folder]
+                transaction.run(group, "shards", lambda: dcp.write(path, plan, parts, group))  # noqa: B023
+            transaction.run(group, "write", lambda: self._write_files(transaction))
+            transaction.commit(group, self.step, afterwards)
+
+    def _write_files(self, transaction: Transaction) -> None:
+        for name, data in self.finished.items():
+            transaction.path_for(name).write_bytes(data)
+        for name, state in self.states.items():
+            save = serialization.save_safetensors if name.endswith(".safetensors") else serialization.save_pickled
+            save(state, transaction.path_for(name))
+
+
+class Collector:
+    """The processes of `group` collect together."""
+
+    def __init__(self, run: Run, group: Group, transaction: Transaction, safe_serialization: bool) -> None:
+        self._group = group
+        self._run, self._transaction, self._safe_serialization = run, transaction, safe_serialization
+        self._contents = Contents(run.loop.steps)
+
+    def collect(self, engine_options: dict[str, Any]) -> Contents:
+        run, transaction = self._run, self._transaction
+        if run.engines() or run.sharded_models() or run.has_shares():
+            transaction.require_room_for_shards()
+        if engine_options and not run.engines():
+            process.warn(f"save_state does not use {', '.join(engine_options)}: such options are for DeepSpeed.")
+        weights = [without_compile_prefix(xla.state_dict_on_host(bare(model))) for model in run.whole_models()]
+        if run.save_hooks:
+            together(self._group, "save_state (hooks)", lambda: self._call_hooks(weights))
+            transaction.run(self._group, "beside", transaction.deliver_files_beside)
+        if run.engines():
+            self._save_engines(engine_options)
+        together(self._group, "save_state (collect)", lambda: self._collect(weights))
+        own = self._contents.finished.pop(names.process_state(self._group.rank))
+        by_rank = {self._group.rank: own}
+        if transaction.is_scattered:
+            # Every copy gets them all, so that it is enough for any machine.
+            everyones = self._group.exchange("save_state (processes)", own)
+            by_rank = dict(enumerate(everyones)) if transaction.is_keeper else {}
+        self._contents.finished.update({names.process_state(rank): data for rank, data in by_rank.items()})
+        return self._contents
+
+    def _call_hooks(self, weights: list[dict[str, Any]]) -> None:
+        models = [extract_model_from_parallel(model) for model in self._run.loop.prepared.models]
+        for hook in list(self._run.save_hooks.values()):
+            hook(models, weights, str(self._transaction.staged))
+
+    def _save_engines(self, options: dict[str, Any]) -> None:
+        def save(model: torch.nn.Module, folder: Path) -> None:
+            with write_errors_deferred(model):
+                self._run.loop.strategy.save_engine(model, folder, **options)
+
+        # Each of these may communicate, so it begins only if the one before has succeeded everywhere.
+        for index, model in self._run.engines().items():
+            folder = self._transaction.staged / names.engine(index)
+            self._transaction.run(self._group, "engine", partial(folder.mkdir, exist_ok=True))
+            self._transaction.run(self._group, "engine", partial(save, model, folder))
+
+    def _collect(self, weights: list[dict[str, Any]]) -> None:
+        run = self._run
+        for index, model in run.sharded_models().items():
+            self._add_sharded(names.sharded_model(index), "model", without_compile_prefix(bare(model).state_dict()))
+        for index, optimizer in enumerate(run.optimizers()):
+            if (share := share_of(optimizer)) is not None:
+                self._add_share(names.optimizer(index), optimizer, share)
+            else:
+                self._add(names.optimizer(index), self._state_of(optimizer))
+        for index, scheduler in enumerate(run.loop.prepared.schedulers):
+            self._add(names.scheduler(index), scheduler.state_dict())
+        for index, each in enumerate(run.custom):
+            self._add(names.custom(index), xla.on_host(each.state_dict()))
+        if run.scaler is not None:
+            self._add(names.SCALER, run.scaler.state_dict())
+        for index, state in run.numbered(weights).items():
+            self._add_weights(index, state)
+        self._contents.finished[names.process_state(self._group.rank)] = _serialised(rank_state.capture(run))
+
+    def _state_of(self, optimizer: AcceleratedOptimizer) -> Any:
+        if hasattr(optimizer.optimizer, "consolidate_state_dict"):  # ZeroRedundancyOptimizer
+            # Each consolidation makes every process forget the one before.
+            state = None
+            for rank in self._transaction.keepers:
+                optimizer.consolidate_state_dict(to=rank)
+                state = optimizer.state_dict() if rank == self._group.rank else state
+            return state
+        for parameter in filter(dcp.is_dtensor, optimizer.parameters()):
+            if any(t.numel() > 1 and not dcp.is_dtensor(t) for t in tensors_in(optimizer.state.get(parameter))):
+                raise UnsupportedError(
+                    f"{type(optimizer.optimizer).__name__} keeps plain tensors for a sharded parameter, so it is not "
+                    "known how the processes' parts fit together. Use an optimizer that supports DTensor."
+                )
+        return optimizer.state_dict()
+
+    def _add_share(self, name: str, optimizer: AcceleratedOptimizer, share: Share) -> None:
+        """Each process writes the tensors that it has, and the structure describes those of all."""
+        own = share.contribution()
+        if optimizer.fusion is not None:
+            optimizer.fusion.hide_in(own)
+        whole = {**own, "state": whole_outline(own["state"], self._group)}
+        if tensors_in(whole["state"]):
+            self._add_sharded(names.sharded(name), "state", own, whole["state"])
+        else:
+            self._add(name, whole)
+
+    def _add_weights(self, index: int, state: dict[str, Any]) -> None:
+        require_materialised(state)
+        if self._safe_serialization and serialization.unfit_for_safetensors(state) is None:
+            self._add(names.safe_model(index), serialization.without_aliases(state))
+        else:
+            self._add(names.pickled_model(index), state)
+
+    def _add(self, name: str, state: Any) -> None:
+        if dcp.is_sharded(state):
+            self._add_sharded(names.sharded(name), "state", state)
+        elif self._transaction.is_keeper:
+            self._contents.states[name] = state
+
+    def _add_sharded(self, folder: str, root: str, state: Any, all_shares: Any = None) -> None:
+        self._transaction.require_room_for_shards()
+        structure, self._contents.plans[folder], self._contents.parts[folder] = dcp.split(root, state)
+        if all_shares is not None:
+            structure["state"] = all_shares
+        if self._transaction.is_keeper:
+            self._contents.finished[f"{folder}/{names.STRUCTURE}"] = _serialised(structure)
+
+
+def require_materialised(state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            raise UnsupportedError(
+                f"{name} is on the meta device, so it has no values to save. Load the model's weights first. For a "
+                "model that is offloaded, use save_model."
+            )
+
+
+def _serialised(state: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""The FSDP files that transformers' Trainer saves and loads."""

@@ -1,0 +1,101 @@
+"""Comparing two recorded runs, and guessing why they differ."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from paceline._internal.core.errors import UsageError
+
+Record = dict[str, Any]
+
+_TOLERANCES = {"no": 1e-3}
+_TOLERANCE_IN_LOW_PRECISION = 5e-2
+# Adam makes a full-sized update out of a gradient that is only rounding noise, such as that of an attention key's bias.
+_NOISE_LEVEL = 1e-4
+_CURE = "Pass Accelerator(global_batch_size=N), or --global_batch_size N."
+
+
+class Verdict(NamedTuple):
+    agrees: bool
+    text: str
+
+
+def load_records(folder: Path) -> list[Record]:
+    """The state before training, and after each step."""
+    records = [torch.load(file, weights_only=True) for file in sorted(folder.glob("*.pt"))]
+    if len(records) < 2 or not records[-1]["weights"]:
+        raise UsageError(
+            "The script ended without an optimizer step that Paceline could see. "
+            "It must pass its model and its optimizer to accelerator.prepare(), and train."
+        )
+    return records
+
+
+def compare(one: list[Record], two: list[Record], tolerance: float | None) -> Verdict:
+    start, other_start = one[0]["weights"], two[0]["weights"]
+    if start.keys() != other_start.keys() or not all(torch.equal(start[name], other_start[name]) for name in start):
+        return Verdict(False, "The weights differ before step 1.\nLikely cause: no seed. Call set_seed(0) first.")
+    if tolerance is None:
+        tolerance = _TOLERANCES.get(one[0]["precision"], _TOLERANCE_IN_LOW_PRECISION)
+    is_noise = {name: torch.zeros_like(weight, dtype=torch.bool) for name, weight in start.items()}
+    largest = 0.0
+    for step, (first, second) in enumerate(zip(one[1:], two[1:], strict=False), start=1):
+        _mark_noise(is_noise, first["gradients"])
+        gap = _relative_gap(start, first["weights"], second["weights"], is_noise)
+        if not gap <= tolerance:
+            cause = _cause(first, second, one[0]["is_exact"])
+            return Verdict(False, f"The weights first differ at step {step}, by {gap:.1%} of their movement.\n{cause}")
+        largest = max(largest, gap)
+    if len(one) != len(two):
+        counts = f"{len(one) - 1} steps on 1 process, and {len(two) - 1} on 2"
+        return Verdict(False, f"The weights differ at the end: the script takes {counts}.\n{_CURE}")
+    return Verdict(
+        True,
+        f"The weights agree on 1 and 2 processes for {len(one) - 1} steps, within {largest:.0e} of their movement.",
+    )
+
+
+def _mark_noise(is_noise: dict[str, torch.Tensor], gradients: dict[str, torch.Tensor]) -> None:
+    if not gradients:
+        return
+    level = _NOISE_LEVEL * torch.cat(list(gradients.values())).nan_to_num(0, 0, 0).square().mean().sqrt()
+    for name, gradient in gradients.items():
+        if name in is_noise and gradient.shape == is_noise[name].shape:
+            is_noise[name] |= (gradient != 0) & (gradient.abs() < level)
+
+
+def _relative_gap(start: Record, first: Record, second: Record, is_noise: Record) -> float:
+    gap = movement = 0.0
+    for name, origin in start.items():
+        rounding = 2 * torch.finfo(torch.float32).eps * first[name].abs()
+        gap += float(((first[name] - second[name]).abs() - rounding).clamp(min=0)[~is_noise[name]].square().sum())
+        movement += float((first[name] - origin)[~is_noise[name]].square().sum())
+    return math.sqrt(gap / movement) if movement else math.inf if gap else 0.0
+
+
+def _cause(first: Record, second: Record, is_exact: bool) -> str:
+    sizes = len(first["samples"]), len(second["samples"])
+    if any(weight.isnan().any() for weight in first["weights"].values()):
+        cause = "training diverged. The weights are NaN on 1 process too."
+    elif sizes[0] != sizes[1]:
+        cause = f"batch size. The step has {sizes[0]} samples on 1 process, and {sizes[1]} on 2. {_CURE}"
+    elif first["samples"] != second["samples"]:
+        cure = "Seed the data set's own randomness." if is_exact else _CURE
+        cause = f"order. The step has other samples on 2 processes, or they are augmented differently. {cure}"
+    elif not all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(first["rates"], second["rates"], strict=False)):
+        cure = "Make it independent of the processes." if is_exact else 'Pass Accelerator(scheduler_unit="step").'
+        cause = f"learning rate. It is {first['rates'][0]:g} on 1 process, and {second['rates'][0]:g} on 2. {cure}"
+    elif first["has_dropout"] and not is_exact:
+        cause = f"dropout, which draws other masks on 2 processes. {_CURE}"
+    elif first["has_batch_norm"] and not is_exact:
+        cause = f"batch normalisation over other groups of samples. {_CURE}"
+    else:
+        cause = (
+            "the loss. The samples and the learning rate agree, so look for a loss that couples samples, a mean over "
+            "tokens that needs backward(loss, weight=...), or code that depends on the process."
+        )
+    return f"Likely cause: {cause}"

@@ -1,0 +1,35 @@
+"""Package metadata for the name `accelerate`, which libraries read before they import it."""
+
+from __future__ import annotations
+
+from importlib.metadata import Distribution, MetadataPathFinder
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from paceline._internal.compat.paths import INTERFACE_VERSION
+from paceline._internal.core.paths import PACKAGE_FOLDER
+
+_FILES = {
+    "METADATA": "Metadata-Version: 2.1\nName: accelerate\n"
+    f"Version: {INTERFACE_VERSION}\nSummary: Paceline, answering to this name\n",
+    "top_level.txt": "accelerate\n",
+}
+
+
+class _StandIn(Distribution):
+    def read_text(self, filename: str) -> str | None:
+        return _FILES.get(filename)
+
+    def locate_file(self, path: Any) -> Any:
+        return PACKAGE_FOLDER.parent / path
+
+
+def stand_ins(context: Any) -> list[Distribution]:
+    """Nothing if a recent Accelerate is installed: sentence-transformers insists on that one's metadata."""
+    installed = next(iter(MetadataPathFinder().find_distributions(context)), None)
+    try:
+        is_recent = installed is not None and Version(installed.version) >= Version(INTERFACE_VERSION)
+    except (InvalidVersion, TypeError):
+        is_recent = False
+    return [] if is_recent else [_StandIn()]

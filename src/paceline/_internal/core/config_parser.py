@@ -1,0 +1,172 @@
+"""From the bytes of a YAML or JSON file to keys, values and their lines. No tag builds an object."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paceline._internal.core.errors import SettingError
+
+MAX_BYTES = 64 * 1024
+MAX_DEPTH = 8
+MAX_ALIASES = 32
+MAX_VALUES = 2000
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# What editors, web pages and DOS leave in text.
+_STRAY_CHARACTERS = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""})
+# Lines that come with pasted text: the fences of Markdown, and comments in JSON.
+_NOT_CONTENT = re.compile(r"^[ \t]*(```\w*|//[^\r\n]*)", re.MULTILINE)
+_CURLY_QUOTED = re.compile("[\u2018\u201c](.*)[\u2019\u201d]")
+_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A key's line and value. The value of a section is a dict of entries."""
+
+    line: int
+    value: Any
+    spelling: str = ""
+
+    def plain(self) -> Any:
+        if not isinstance(self.value, dict):
+            return self.value
+        # The keys of these are the user's own names, in which case and hyphens count.
+        is_verbatim = self.spelling.lower() in ("environment", "tags")
+        return {each.spelling if is_verbatim else key: each.plain() for key, each in self.value.items()}
+
+
+def error_at(path: Path, line: int, message: str) -> SettingError:
+    return SettingError(f"{path}, line {line}: {message}")
+
+
+def read_entries(path: Path) -> dict[str, Entry]:
+    """The file's top-level keys."""
+    written = _read_text(path)
+    text = written.expandtabs()  # YAML forbids tabs where JSON and people use them.
+    try:
+        _check_limits(path, text)
+        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != f"{_TAG}null"]
+    except yaml.MarkedYAMLError as error:
+        marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
+        start = f" {error.context} from line {marks[0]}" if error.context and error.context_mark else ""
+        cause = f"{error.problem}{start}. Check the indentation, the quotes and the space after each colon."
+        if "\n\t" in written and "\n " in written:
+            cause += " The file is indented with both tabs and spaces."
+        raise error_at(path, marks[-1], cause) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise error_at(path, line, "this is not text. A config file is YAML or JSON.") from None
+    if not documents:
+        raise error_at(path, 1, "the file is empty. Delete it, or fill it with `paceline config`.")
+    if len(documents) > 1:
+        raise error_at(path, documents[1].start_mark.line + 1, "a second document starts here. Keep one.")
+    if not isinstance(documents[0], yaml.MappingNode):
+        raise error_at(path, documents[0].start_mark.line + 1, "expected lines such as `num_processes: 2`.")
+    entries: dict[str, Entry] = _Builder(path).build(documents[0], depth=0)
+    return entries
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SettingError(
+            f"Cannot read the config file {path}: {error.strerror}. Check the path, or write one with "
+            "`paceline config`."
+        ) from None
+    if len(data) > MAX_BYTES:
+        raise SettingError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a config file. Check the path.")
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode(encoding, errors="replace")  # Harmless in a comment. `_Builder` refuses it in a value.
+    return _NOT_CONTENT.sub("", text.translate(_STRAY_CHARACTERS))
+
+
+def _check_limits(path: Path, text: str) -> None:
+    """Done on the stream of events, because composing recurses."""
+    depth = aliases = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_DEPTH or aliases > MAX_ALIASES:
+            excess = f"{MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else f"{MAX_ALIASES} aliases"
+            assert event.start_mark is not None
+            raise error_at(path, event.start_mark.line + 1, f"a config file may have at most {excess}.")
+
+
+class _Builder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._values = 0
+
+    def build(self, node: yaml.Node, depth: int) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            raise self._error(node, f"a config file may expand to {MAX_VALUES} values in {MAX_DEPTH} levels at most.")
+        if node.tag.removeprefix(_TAG) not in _PLAIN_TAGS:
+            raise self._error(node, f"the tag {node.tag} is not allowed. Write a plain value.")
+        if isinstance(node, yaml.SequenceNode):
+            return [Entry(0, self.build(item, depth + 1)).plain() for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, depth)
+        return self._scalar(node)
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        merged: dict[str, Entry] = {}
+        for key_node, value_node in node.value:
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._error(key_node, "a key must be a word, such as num_processes.")
+            if key_node.tag == f"{_TAG}merge":
+                for part in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
+                    if not isinstance(part, yaml.MappingNode):
+                        raise self._error(key_node, "only a section can be merged with <<.")
+                    merged = self.build(part, depth + 1) | merged
+                continue
+            key = _without_curly_quotes(key_node.value).strip().lower().replace("-", "_")
+            if key in entries:
+                raise self._error(key_node, f"{key} is already set on line {entries[key].line}. Keep one of them.")
+            entries[key] = Entry(key_node.start_mark.line + 1, self.build(value_node, depth + 1), key_node.value)
+        return merged | entries
+
+    def _scalar(self, node: yaml.Node) -> Any:
+        """Numbers are decimal only. YAML would read `1:4` as 64 and `010` as 8."""
+        kind, text = node.tag.removeprefix(_TAG), node.value
+        if "\ufffd" in text:
+            raise self._error(node, "this value is not valid UTF-8. Save the file as UTF-8.")
+        if kind == "null":
+            return None
+        if kind == "bool" and text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        if kind == "int" and re.fullmatch(r"-?\d{1,18}", text):
+            return int(text)
+        if kind == "float" and re.fullmatch(r"-?\d+\.\d*", text):
+            return float(text)
+        # JSON writes a rare character as two escapes.
+        return _without_curly_quotes(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+
+    def _error(self, node: yaml.Node, message: str) -> SettingError:
+        return error_at(self._path, node.start_mark.line + 1, message)
+
+
+def _without_curly_quotes(text: str) -> str:
+    quoted = _CURLY_QUOTED.fullmatch(text)
+    return quoted[1] if quoted else text

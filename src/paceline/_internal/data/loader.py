@@ -1,0 +1,305 @@
+"""The loader that `prepare` returns."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.utils.data import DataLoader
+
+from paceline._internal.core.errors import UsageError
+from paceline._internal.core.nested import send_to_device
+from paceline._internal.data.batch_info import Deal, Snapshot, Ticket
+from paceline._internal.data.device_prefetch import InTransit, has_side_stream, start_copy
+from paceline._internal.data.iteration import LoaderOwner, Pass, open_passes
+from paceline._internal.data.loader_state import Progress
+from paceline._internal.data.sampler_state import Order
+from paceline._internal.data.samplers import sampler_chain
+from paceline._internal.data.sources.base import Feed, Start
+from paceline._internal.runtime import process, rng
+from paceline._internal.runtime.distributed.group import Group
+
+_Loader = TypeVar("_Loader", bound="PreparedLoader")
+
+
+class PreparedLoader(DataLoader[Any]):
+    """Yields this process's batches, on its device. Settings are those of `base_dataloader`, and can be set here.
+
+    Attributes:
+        connected: False where this process only plays a rank, and has no peers to talk to.
+        choose_seed: Set under `global_batch_size`. Gives the seed of all epochs, when it is first needed.
+        training_error: Why this loader can only be used for evaluation, if so.
+        joined: The loader is inside `join_uneven_inputs`.
+        number: Its place among the loaders that its Accelerator has prepared.
+        is_undivided: The loader was never prepared, and only skips batches.
+        preload: Starts the transfer of the batch that is read ahead.
+        uses_side_stream: Without `preload`, copy that batch on a stream of its own, if the device has streams.
+    """
+
+    feed: Feed
+    progress: Progress
+    device: torch.device | None = None
+    rng_types: Sequence[Any] = ()
+    non_blocking = False
+    connected = True
+    skip_batches = 0
+    owner: LoaderOwner | None = None
+    choose_seed: Any = None
+    training_error: Exception | None = None
+    joined = False
+    is_undivided = False
+    number = 0
+    preload: Callable[[Any], Any] | None = None
+    uses_side_stream = False
+
+    @classmethod
+    def around(cls: type[_Loader], feed: Feed, **attributes: Any) -> _Loader:
+        loader = cls.__new__(cls)
+        vars(loader).update(attributes, feed=feed, progress=Progress(Order(feed.loader)))
+        return loader
+
+    @property
+    def base_dataloader(self) -> DataLoader[Any]:
+        return self.feed.loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "feed" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.feed.loader, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"owner": None}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_setting = name in vars(self.feed.loader) or name == "multiprocessing_context"
+        if is_setting and name not in vars(self):
+            setattr(self.feed.loader, name, value)
+            self.feed.forget_workers()
+        else:
+            object.__setattr__(self, name, value)
+
+    @property
+    def iteration(self) -> int:
+        """The epoch under way, or else the next."""
+        return self.progress.epoch
+
+    @iteration.setter
+    def iteration(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Say which epoch comes next. Epochs are counted without this; samplers and the data set are told too."""
+        self.progress.set_epoch(epoch)
+
+    @property
+    def total_batch_size(self) -> int | None:
+        """The samples in one batch of every process together."""
+        dealer = self.feed.dealer
+        return None if dealer.batch_size is None else int(dealer.batch_size * dealer.batches_per_round)
+
+    @property
+    def total_dataset_length(self) -> int:
+        dataset = getattr(self.feed.dealer, "dataset", self.dataset)
+        return int(dataset.total_length) if hasattr(dataset, "total_length") else len(cast(Sized, dataset))
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        return any(each.loader is self and each.is_last for each in open_passes)
+
+    def get_sampler(self) -> Any:
+        """The sampler that decides the order."""
+        return sampler_chain(self.feed.loader)[-1]
+
+    def __len__(self) -> int:
+        dealer = self.feed.dealer
+        if dealer.step_samples is not None and dealer.batches_per_step is None:
+            length = sum(math.ceil(size / dealer.num_processes) for size in self._step_sizes())
+        else:
+            length = len(self.feed)
+        return max(0, length - self.skip_batches)
+
+    def count_steps(self) -> int:
+        """The optimizer steps of an epoch under `global_batch_size`."""
+        per_step = self.feed.dealer.batches_per_step
+        return len(self._step_sizes()) if per_step is None else math.ceil(self.feed.total_batches() / per_step)
+
+    def skipping(self: _Loader, batches: int) -> _Loader:
+        """The same loader, starting at an absolute position of the epoch."""
+        clone = type(self).__new__(type(self))
+        vars(clone).update(vars(self), skip_batches=batches)
+        pending = self.progress.pending
+        if pending is not None and pending["consumed"]:
+            self.progress.load_state_dict(pending, pending["processes"], position=False)
+        return clone
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch, the order and the position, as this process sees them."""
+        is_open = self.progress.unfinished in open_passes
+        return self.progress.state_dict(self.feed.dealer.num_processes, is_open)
+
+    def load_state_dict(self, state_dict: dict[str, Any], position: bool = True) -> None:
+        """Make the next iteration continue from a saved state, or with `position=False` repeat its epoch's order."""
+        self.progress.load_state_dict(state_dict, self.feed.dealer.num_processes, position)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self.batches()
+
+    def batches(self, pad: bool = True) -> Iterator[Any]:
+        """One pass. With `pad=False`, no batch mixes real and repeated samples."""
+        if self._leave_spent_epoch():
+            return
+        outer = next((each for each in open_passes if each.loader.progress is self.progress and each.trained), None)
+        random_before = None if self.choose_seed is None else rng.capture(self.device)
+        current, deals, deal = self._begin(pad)
+        if (preload := self.preload or self._side_stream_copy()) is not None:
+            deals = ((ticket, preload(batch)) for ticket, batch in deals)
+        watches_randomness = current.seed is None and not self.num_workers
+        try:
+            while deal is not None:
+                ticket, batch = deal
+                if watches_randomness:
+                    deal, watches_randomness = _read_noting_randomness(deals, current)
+                else:
+                    deal = next(deals, None)
+                if not current.admits(ticket):
+                    continue
+                if type(batch) is InTransit:
+                    batch = batch.arrive()
+                elif self.device is not None:
+                    batch = send_to_device(batch, self.device, self.non_blocking)
+                self._enter(current, ticket, batch, deal)
+                is_complete = False
+                try:
+                    yield batch
+                    is_complete = True
+                finally:
+                    current.settle()
+                    if self.owner is not None:
+                        self.owner.batch_ends(current, is_complete)
+            self.progress.finish(current)
+        finally:
+            self._close(current, outer, random_before)
+
+    def _side_stream_copy(self) -> Callable[[Any], Any] | None:
+        """Chosen for each pass, since a script may set another device."""
+        if not self.uses_side_stream or self.device is None or not has_side_stream(device := torch.device(self.device)):
+            return None
+        return functools.partial(start_copy, device=device, non_blocking=self.non_blocking or self.pin_memory)
+
+    def _close(self, current: Pass, outer: Pass | None, random_before: rng.RandomState | None) -> None:
+        """A pass that did not train, such as a peek or an evaluation, leaves a training run as it found it."""
+        current.is_closed = True
+        if current in open_passes:
+            open_passes.remove(current)
+        if current.seed is not None and current.trained:
+            self._seed_after(current.seed)
+        elif random_before is not None:
+            rng.restore(random_before, self.device)
+        if outer is not None and not outer.is_closed and not current.trained and outer not in open_passes:
+            self.progress.return_to(outer)
+            open_passes.append(outer)
+
+    def _seed_after(self, seed: int) -> None:
+        rng.reseed(rng.derive_seed(seed, "after", rng.seed_offset()), self.device)
+
+    def _enter(self, current: Pass, ticket: Ticket, batch: Any, upcoming: Deal | None) -> None:
+        current.ticket, current.upcoming = ticket, upcoming and upcoming[0]
+        current.snapshot = ticket.snapshot or current.snapshot
+        current.samples += ticket.size
+        current.had_repeats |= ticket.real < ticket.size
+        if upcoming is None:
+            self.progress.finish(current)
+        if not open_passes or open_passes[-1] is not current:
+            open_passes[:] = [each for each in open_passes if each.loader.progress is not self.progress] + [current]
+        if self.owner is not None:
+            self.owner.batch_begins(current, batch)
+        if current.seed is not None:
+            rng.reseed(rng.derive_seed(current.seed, "batch", ticket.position), self.device)
+
+    def _leave_spent_epoch(self) -> bool:
+        """A run saved on an epoch's last batch resumes with an empty pass, so that the code after the loop runs."""
+        progress, saved = self.progress, self.progress.pending
+        if saved is None or not saved.get("is_spent") or progress.next_epoch() != saved["epoch"]:
+            return False
+        seed = self._seed_epoch(saved["epoch"])
+        progress.set_epoch(saved["epoch"])
+        progress.order.load_state_dict(saved["order"])
+        progress.epoch, progress.pending = saved["epoch"] + 1, None
+        if seed is not None:
+            self._seed_after(seed)
+        return True
+
+    def _begin(self, pad: bool) -> tuple[Pass, Iterator[Deal], Deal | None]:
+        progress = self.progress
+        progress.set_epoch(progress.next_epoch())
+        saved, progress.pending = progress.pending or {}, None
+        peers = process.current().world if self.connected else Group()
+        if saved:
+            progress.order.load_state_dict(saved["order"])
+        seed = self._seed_epoch(progress.epoch)
+        if seed is None:
+            self._synchronize(peers)
+        current = progress.unfinished = Pass(self, progress.epoch, peers, seed, self.joined)
+        current.order_at_start = progress.order.state_dict()
+        start = Start(peers, seed, self.skip_batches, pad=pad, joined=self.joined)
+        if saved.get("consumed"):
+            start.consumed, start.step_start = saved["consumed"], saved["step_start"]
+            current.snapshot = start.snapshot = Snapshot(*saved["snapshot"]) if saved.get("snapshot") else None
+        if saved.get("random_at_start") is None:
+            current.random_at_start = rng.capture() if seed is None else None
+            deals = self.feed.open(start)
+            return current, deals, next(deals, None)
+        # Draw the order, and the batch that had been read ahead, with the generators as they were then.
+        current.random_at_start = saved["random_at_start"]
+        skipped = start.consumed or self.skip_batches * self.feed.dealer.batches_per_round
+        if saved.get("random_before_read") and skipped == (saved["consumed"] or saved.get("skipped_before_read")):
+            start.on_arrival = lambda: rng.restore(saved["random_before_read"])
+        with rng.preserved():
+            rng.restore(saved["random_at_start"])
+            deals = self.feed.open(start)
+            return current, deals, next(deals, None)
+
+    def _synchronize(self, peers: Group) -> None:
+        for kind in self.rng_types:
+            if str(kind) == "generator":
+                self.progress.order.synchronize(peers)
+            else:
+                rng.synchronize(peers, kind)
+
+    def _seed_epoch(self, epoch: int) -> int | None:
+        if self.choose_seed is None:
+            return None
+        if self.progress.seed is None:
+            self.progress.seed = self.choose_seed()
+        seed = cast(int, self.progress.seed)
+        self.progress.order.seed(seed, epoch)
+        return rng.derive_seed(seed, epoch)
+
+    def _step_sizes(self) -> list[int]:
+        """Draws the epoch's order ahead of time, and leaves no trace of that."""
+        if self.choose_seed is None:
+            raise UsageError("Only a loader prepared under global_batch_size is divided into steps.")
+        progress, order = self.progress, self.progress.order
+        under_way = next((each for each in open_passes if each.loader.progress is progress), None)
+        epoch = under_way.epoch if under_way else progress.next_epoch()
+        if under_way is None:
+            progress.set_epoch(epoch)
+        before = order.state_dict()
+        try:
+            order.set_epoch(epoch)
+            return self.feed.step_sizes(cast(int, self._seed_epoch(epoch)))
+        finally:
+            order.set_epoch(epoch)
+            order.load_state_dict(before)
+
+
+def _read_noting_randomness(deals: Iterator[Deal], current: Pass) -> tuple[Deal | None, bool]:
+    """Read ahead. If reading draws random numbers, keep the state from before, so that a resumed run can repeat it."""
+    before = rng.capture()
+    deal = next(deals, None)
+    is_random = current.random_before_read is not None or not rng.is_unchanged(before)
+    current.random_before_read = before if is_random else None
+    return deal, is_random

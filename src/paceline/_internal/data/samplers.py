@@ -1,0 +1,113 @@
+"""Samplers and data sets that give one process its share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, cast
+
+import torch
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
+
+from paceline._internal.data.batch_info import Deal
+from paceline._internal.data.sharding import Dealer, chunks, pieces_of
+
+
+class SeedableRandomSampler(RandomSampler):
+    """A `RandomSampler` whose order is a function of `data_seed + epoch`."""
+
+    def __init__(self, *args: Any, data_seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.initial_seed = torch.initial_seed() if data_seed is None else data_seed
+        self.epoch = 0
+
+    def __iter__(self) -> Iterator[int]:
+        self.generator = torch.Generator().manual_seed((self.initial_seed + self.epoch) % 2**64)
+        yield from super().__iter__()
+        self.epoch += 1
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+class BatchSamplerShard(Dealer, BatchSampler):
+    """One process's share of a batch sampler. See `DataLoaderConfiguration` for the options."""
+
+    def __init__(
+        self,
+        batch_sampler: Iterable[Any],
+        num_processes: int = 1,
+        process_index: int = 0,
+        split_batches: bool = False,
+        even_batches: bool = True,
+    ) -> None:
+        batch_size = getattr(batch_sampler, "batch_size", None)
+        drop_last = getattr(batch_sampler, "drop_last", False)
+        super().__init__(num_processes, process_index, batch_size, drop_last, split_batches, even_batches)
+        self.batch_sampler = batch_sampler
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "batch_sampler" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.batch_sampler, name)
+
+    @property
+    def total_length(self) -> int:
+        """The number of batches over all processes."""
+        return len(cast(Sized, self.batch_sampler))
+
+    def __len__(self) -> int:
+        sampler = getattr(self.batch_sampler, "sampler", None)
+        knows_last = self.split_batches and self.batch_size and not self.drop_last and isinstance(sampler, Sized)
+        return self.count(self.total_length, len(cast(Sized, sampler)) % self.batch_size if knows_last else None)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (indices for ticket, indices in self.deals(pieces_of(self.batch_sampler)) if not ticket.is_spare)
+
+
+class IterableDatasetShard(Dealer, IterableDataset[Any]):
+    """One process's share of a stream that every process reads whole."""
+
+    def __init__(
+        self,
+        dataset: Iterable[Any],
+        batch_size: int = 1,
+        drop_last: bool = False,
+        num_processes: int = 1,
+        process_index: int = 0,
+        split_batches: bool = False,
+    ) -> None:
+        super().__init__(num_processes, process_index, batch_size, drop_last, split_batches)
+        self.dataset = dataset
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dataset" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        batches = len(cast(Sized, self.dataset)) / self.batch_size
+        rounds = self.count(math.floor(batches) if self.drop_last else math.ceil(batches))
+        return int(rounds * self.batch_size * self.batches_per_round // self.num_processes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (sample for ticket, samples in self.dealt_samples() if not ticket.is_spare for sample in samples)
+
+    def dealt_samples(self, pad: bool = True) -> Iterator[Deal]:
+        batches = chunks(self.dataset, self.batch_size)
+        return self.deals(pieces_of(b for b in batches if not self.drop_last or len(b) == self.batch_size), pad)
+
+
+def sampler_chain(loader: Any) -> list[Any]:
+    """A loader's batch sampler and every sampler inside it, outermost first."""
+    chain: list[Any] = []
+    link = loader.batch_sampler if loader.batch_sampler is not None else loader.sampler
+    while link is not None and not any(link is seen for seen in chain):
+        chain.append(link)
+        inner = getattr(link, "batch_sampler", None)
+        link = inner if inner is not None else getattr(link, "sampler", None)
+    return [link for link in chain if not isinstance(link, BatchSamplerShard)]

@@ -1,0 +1,221 @@
+"""Which process gets which batch. Pure logic: nothing is loaded here, and nothing is sent."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from paceline._internal.core.errors import SettingError
+from paceline._internal.data.batch_info import Deal, Snapshot, Step, Ticket
+
+
+class Piece(NamedTuple):
+    """One batch of the unprepared loader: its indices, its samples, or the collated result."""
+
+    content: Any
+    size: int
+    position: int
+    snapshot: Snapshot | None = None
+
+
+class Part(NamedTuple):
+    """What one process gets."""
+
+    content: Any
+    size: int
+    real: int
+
+
+@dataclass(slots=True)
+class Round:
+    """A part for each process. Processes beyond the parts repeat the last one, as fillers."""
+
+    parts: list[Part]
+    first: int
+    last: Piece
+    fillers_on_demand: bool = False
+    step: Step | None = None
+
+    def deal(self, rank: int, processes: int) -> Deal:
+        index = min(rank, len(self.parts) - 1)
+        part, filler = self.parts[index], index != rank
+        ticket = Ticket(
+            size=part.size,
+            real=0 if filler else part.real,
+            position=self.first + index,
+            after=self.last.position + 1,
+            round_real=sum(part.real for part in self.parts),
+            filler=filler,
+            round_has_filler=len(self.parts) < processes,
+            fillers_on_demand=self.fillers_on_demand and len(self.parts) < processes,
+            step=self.step,
+            snapshot=self.last.snapshot if self.step is None or self.step.is_ending else None,
+        )
+        return ticket, part.content
+
+
+def pieces_of(batches: Iterable[Any]) -> Iterator[Piece]:
+    return (Piece(batch, len(batch), position) for position, batch in enumerate(batches))
+
+
+def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+class Dealer:
+    """Deals batches that are lists. The attributes are read at each iteration, since Trainer overwrites some.
+
+    Attributes:
+        batch_size: The size of a full batch, or `None` if sizes vary.
+        step_samples: `global_batch_size`, to deal one optimizer step at a time.
+        pads: False to keep processes in step by fillers alone, so that no batch mixes real and repeated samples.
+        pads_alone: Pad the last batch even on one process, for a device that compiles each shape.
+    """
+
+    pads_alone = False
+
+    def __init__(
+        self,
+        num_processes: int = 1,
+        process_index: int = 0,
+        batch_size: int | None = None,
+        drop_last: bool = False,
+        split_batches: bool = False,
+        even_batches: bool = True,
+    ) -> None:
+        if not 0 <= process_index < num_processes:
+            raise SettingError(f"process_index is {process_index}, but it must be below num_processes={num_processes}.")
+        if split_batches and num_processes > 1 and (batch_size is None or batch_size % num_processes):
+            raise SettingError(
+                f"split_batches=True cuts each batch into {num_processes} equal parts, but the loader's batch size is "
+                f"{batch_size or 'not fixed'}. Use a multiple of {num_processes}, or global_batch_size instead."
+            )
+        self.num_processes = num_processes
+        self.process_index = process_index
+        self.batch_size: Any = batch_size
+        self.drop_last = drop_last
+        self.split_batches = split_batches
+        self.even_batches = even_batches
+        self.step_samples: int | None = None
+        self.pads = True
+
+    @property
+    def batches_per_round(self) -> int:
+        return 1 if self.split_batches else self.num_processes
+
+    @property
+    def batches_per_step(self) -> int | None:
+        """None without `global_batch_size`, and where sizes vary."""
+        return self.step_samples // self.batch_size if self.step_samples and self.batch_size else None
+
+    def deals(self, pieces: Iterable[Piece], pad: bool = True) -> Iterator[Deal]:
+        """This process's share."""
+        return (each.deal(self.process_index, self.num_processes) for each in self.rounds(pieces, pad))
+
+    def rounds(self, pieces: Iterable[Piece], pad: bool = True, head: list[Piece] | None = None) -> Iterator[Round]:
+        """Every process's share. Padding comes from `head`, or the first pieces. `pad=False` is for evaluation."""
+        if self.step_samples is not None and pad:
+            return self._step_rounds(pieces)
+        if self.num_processes == 1 and not (self.pads_alone and self.batch_size):
+            return (_whole([piece]) for piece in pieces)
+        pad = pad and self.pads
+        deal = self._split_rounds if self.split_batches else self._whole_rounds
+        return deal(iter(pieces), pad and self.even_batches, pad and not self.even_batches, head or [])
+
+    def steps(self, pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+        """The batches of each optimizer step. Where sizes vary, a step ends once it has enough samples."""
+        if self.batches_per_step is not None:
+            yield from chunks(pieces, self.batches_per_step)
+            return
+        step: list[Piece] = []
+        samples = 0
+        for piece in pieces:
+            step.append(piece)
+            samples += piece.size
+            if samples >= (self.step_samples or 0):
+                yield step
+                step, samples = [], 0
+        if step:
+            yield step
+
+    def count(self, batches: int, last_size: int | None = None) -> int:
+        """How many batches this process gets, out of `batches`."""
+        processes = self.num_processes
+        if self.batches_per_step is not None:
+            steps, rest = divmod(batches, self.batches_per_step)
+            return steps * math.ceil(self.batches_per_step / processes) + math.ceil(rest / processes)
+        ragged = self.pads and not self.even_batches
+        if self.split_batches and processes > 1:
+            return batches - bool(ragged and last_size and last_size <= self.process_index * self._part_size)
+        rounds, rest = divmod(batches, processes)
+        if self.drop_last and self.pads:
+            return rounds
+        return rounds + (rest > (self.process_index if ragged else 0))
+
+    def fill(self, group: list[Piece], head: list[Piece]) -> list[Part] | None:
+        """Equal parts for all processes from a short last round. None if it cannot be padded."""
+        if self.batch_size is None:
+            repeats = itertools.islice(itertools.cycle(head), self.num_processes - len(group))
+            return _whole(group).parts + [Part(piece.content, piece.size, 0) for piece in repeats]
+        spare = itertools.cycle([sample for piece in head for sample in piece.content])
+        contents = [piece.content for piece in group] + [[]] * (self.num_processes - len(group))
+        parts = _whole(group[:-1]).parts if len(group) > 1 else []
+        for content in contents[len(parts) :]:
+            padded = [*content, *itertools.islice(spare, max(0, self.batch_size - len(content)))]
+            parts.append(Part(padded, len(padded), len(content)))
+        return parts
+
+    def cut(self, piece: Piece, head: list[Piece], pad: bool) -> list[Part]:
+        """One batch as a part for each process."""
+        size = self._part_size if piece.size <= self.batch_size else math.ceil(piece.size / self.num_processes)
+        samples = list(piece.content)
+        if pad:
+            samples += itertools.islice(itertools.cycle(head[0].content), size * self.num_processes - piece.size)
+        return [
+            Part(part, len(part), max(0, min(size, piece.size - index * size)))
+            for index, part in enumerate(chunks(samples, size))
+        ]
+
+    @property
+    def _part_size(self) -> int:
+        return int(self.batch_size // self.num_processes)
+
+    def _step_rounds(self, pieces: Iterable[Piece]) -> Iterator[Round]:
+        processes = self.num_processes
+        for step in self.steps(pieces):
+            groups = [step[start : start + processes] for start in range(0, len(step), processes)]
+            samples = sum(piece.size for piece in step)
+            for index, group in enumerate(groups):
+                dealt = _whole(group)
+                dealt.step = Step(step[0].position, samples, index, len(groups))
+                yield dealt
+
+    def _whole_rounds(self, pieces: Iterator[Piece], pad: bool, ragged: bool, head: list[Piece]) -> Iterator[Round]:
+        ahead: list[Piece] = []
+        while group := ahead + list(itertools.islice(pieces, self.num_processes - len(ahead))):
+            head = head or group
+            lacks_batches = len(group) < self.num_processes
+            ends_short = group[-1].size < (self.batch_size or 0)
+            # A short batch is padded only if it is the very last.
+            ahead = list(itertools.islice(pieces, 1)) if ends_short and not lacks_batches else []
+            if lacks_batches and self.drop_last and (pad or ragged):
+                return
+            dealt = _whole(group)
+            dealt.fillers_on_demand = ragged
+            if pad and (lacks_batches or (ends_short and not ahead)):
+                dealt.parts = self.fill(group, head) or dealt.parts
+            yield dealt
+
+    def _split_rounds(self, pieces: Iterator[Piece], pad: bool, ragged: bool, head: list[Piece]) -> Iterator[Round]:
+        for piece in pieces:
+            head = head or [piece]
+            yield Round(self.cut(piece, head, pad), piece.position, piece, fillers_on_demand=ragged)
+
+
+def _whole(group: list[Piece]) -> Round:
+    return Round([Part(piece.content, piece.size, piece.size) for piece in group], group[0].position, group[-1])

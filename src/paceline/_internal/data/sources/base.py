@@ -1,0 +1,92 @@
+"""The interface of a feed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from paceline._internal.data.batch_info import Deal, Snapshot, Ticket
+from paceline._internal.data.sharding import Dealer
+from paceline._internal.runtime.distributed.group import Group
+
+
+@dataclass
+class Start:
+    """How one pass over a loader is to run.
+
+    Attributes:
+        peers: The processes that iterate together.
+        seed: Set under `global_batch_size`: all randomness of the pass derives from it.
+        skip: How many of this process's batches to leave out.
+        consumed: The position up to which an earlier run got.
+        step_start: The position at which the optimizer step that was then under way began.
+        keep_first: Give the first batch even if it is skipped, since padding comes from it.
+        pad: False to use fillers instead of repeated samples.
+        joined: Processes may finish at different times, so they must not wait for each other.
+        on_arrival: Called once, just before the first batch that is not skipped is read.
+    """
+
+    peers: Group = field(default_factory=Group)
+    seed: int | None = None
+    skip: int = 0
+    consumed: int = 0
+    step_start: int = 0
+    snapshot: Snapshot | None = None
+    keep_first: bool = False
+    pad: bool = True
+    joined: bool = False
+    on_arrival: Callable[[], None] | None = None
+
+    def wants(self, index: int, ticket: Ticket) -> bool:
+        return index >= self.skip and ticket.after > self.consumed
+
+    def arrive(self) -> None:
+        callback, self.on_arrival = self.on_arrival, None
+        if callback is not None:
+            callback()
+
+
+class Feed(ABC):
+    """Yields one process's batches, each with its ticket."""
+
+    def __init__(self, loader: DataLoader[Any], dealer: Dealer, stateful: bool = False) -> None:
+        self.loader = loader
+        self.dealer = dealer
+        self.stateful = stateful
+        self._persistent_engine: Any = None
+
+    @abstractmethod
+    def open(self, start: Start) -> Iterator[Deal]: ...
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def step_sizes(self, seed: int) -> list[int]:
+        """The number of batches in each optimizer step, for a loader whose batch sizes vary."""
+        raise TypeError("its batches vary in size, and are not known before they are read")
+
+    def total_batches(self) -> int:
+        """The length of the unprepared loader."""
+        return len(self)
+
+    def forget_workers(self) -> None:
+        self._persistent_engine = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_persistent_engine": None}
+
+    def _engine(self, build: Callable[[], Any], start: Start) -> Any:
+        if not self.loader.persistent_workers or not start.pad:
+            engine = build()
+        else:
+            engine = self._persistent_engine = build() if self._persistent_engine is None else self._persistent_engine
+        if self._takes_snapshots(start) and start.snapshot is not None:
+            engine.load_state_dict(start.snapshot.state)
+        return engine
+
+    def _takes_snapshots(self, start: Start) -> bool:
+        return self.stateful

@@ -1,0 +1,124 @@
+"""Dealing batches after they are read: by the main process for all, or by each process for itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from paceline._internal.core.errors import CollectiveError
+from paceline._internal.core.nested import concatenate, leaves, recursively_apply
+from paceline._internal.data.batch_info import Deal
+from paceline._internal.data.sharding import Dealer, Piece, Round
+from paceline._internal.data.sources.base import Feed, Start
+
+SliceFunction = Callable[..., Any]
+
+
+class DealtFeed(Feed):
+    """Every process reads every batch, and keeps its own."""
+
+    def __init__(self, reader: Feed, dealer: Dealer, slice_fn: SliceFunction | None = None) -> None:
+        super().__init__(reader.loader, dealer, reader.stateful)
+        self.reader = reader
+        self.slice_fn = slice_fn
+
+    def __len__(self) -> int:
+        return self.dealer.count(len(self.reader))
+
+    def total_batches(self) -> int:
+        return len(self.reader)
+
+    def step_sizes(self, seed: int) -> list[int]:
+        if self.loader.batch_sampler is None:
+            return super().step_sizes(seed)
+        self.reader.dealer.step_samples = self.dealer.step_samples
+        try:
+            return self.reader.step_sizes(seed)
+        finally:
+            self.reader.dealer.step_samples = None
+
+    def forget_workers(self) -> None:
+        self.reader.forget_workers()
+
+    def open(self, start: Start) -> Iterator[Deal]:
+        return (self._deal(each, self.dealer.process_index) for each in self._rounds(start))
+
+    def _rounds(self, start: Start) -> Iterator[Round]:
+        in_steps = self.dealer.step_samples is not None
+        stride = self.dealer.batches_per_round
+        restart = start.step_start if in_steps else max(start.skip, start.consumed // stride) * stride
+        needs_head = self.dealer.pads and self.dealer.even_batches and self.dealer.num_processes > 1
+        reading = dataclasses.replace(start, skip=0, consumed=restart, keep_first=needs_head)
+        pieces = (Piece(batch, t.size, t.position, t.snapshot) for t, batch in self.reader.open(reading))
+        head = list(itertools.islice(pieces, 1))
+        wanted = (piece for piece in itertools.chain(head, pieces) if piece.position >= restart)
+        rounds = self.dealer.rounds(wanted, start.pad, head)
+        if in_steps:
+            rounds = itertools.islice(rounds, start.skip, None)
+        return (each for each in rounds if each.last.position >= start.consumed)
+
+    def _deal(self, dealt: Round, rank: int) -> Deal:
+        ticket, batch = dealt.deal(rank, self.dealer.num_processes)
+        if self.slice_fn is not None:
+            offset = sum(part.size for part in dealt.parts[: ticket.position - dealt.first])
+            batch = self.slice_fn(
+                concatenate([part.content for part in dealt.parts]),
+                slice(offset, offset + ticket.size),
+                process_index=rank,
+                num_processes=self.dealer.num_processes,
+            )
+        return ticket, batch
+
+
+class DispatchedFeed(DealtFeed):
+    """The main process reads every batch, and sends the others theirs."""
+
+    def open(self, start: Start) -> Iterator[Deal]:
+        if start.peers.size == 1:
+            return super().open(start)
+        # Processes that hold parts of one model share a rank of the data.
+        ranks = start.peers.exchange("the start of a dispatched loader", self.dealer.process_index)
+        return self._send(start, ranks) if start.peers.rank == 0 else self._receive(start)
+
+    def _send(self, start: Start, ranks: list[int]) -> Iterator[Deal]:
+        rounds = self._guarded(start, ranks)
+        for deals in rounds:
+            own, others = (
+                deals[0],
+                [(dataclasses.replace(ticket, snapshot=None), _compact(batch)) for ticket, batch in deals[1:]],
+            )
+            start.peers.hand_out([None, *others])
+            yield own
+        start.peers.hand_out([None] * len(ranks))
+
+    def _guarded(self, start: Start, ranks: list[int]) -> Iterator[list[Deal]]:
+        try:
+            for each in self._rounds(start):
+                yield [self._deal(each, rank) for rank in ranks]
+        except Exception as error:
+            start.peers.hand_out([f"{type(error).__name__}: {error}"] * len(ranks))
+            raise
+
+    def _receive(self, start: Start) -> Iterator[Deal]:
+        # Starting a loader draws one seed. Drawing it here too keeps equally seeded processes equal.
+        torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
+        message: Any
+        while (message := start.peers.hand_out(None)) is not None:
+            if isinstance(message, str):
+                raise CollectiveError(f"The main process failed to read a batch: {message}")
+            yield message
+
+
+def _compact(batch: Any) -> Any:
+    """Pickling a view would send all that it is a view of."""
+
+    def is_view(leaf: object) -> bool:
+        if not isinstance(leaf, torch.Tensor) or leaf.layout is not torch.strided:
+            return False
+        return leaf.untyped_storage().nbytes() > leaf.nbytes
+
+    return recursively_apply(torch.clone, batch, test_type=is_view) if any(map(is_view, leaves(batch))) else batch

@@ -1,0 +1,117 @@
+"""Iterable data sets."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from paceline._internal.data.batch_info import Deal, Snapshot, Ticket
+from paceline._internal.data.batch_slicing import count_rows
+from paceline._internal.data.loader_copies import (
+    CollateCounted,
+    CollateTagged,
+    DealtStream,
+    SeededStream,
+    has_own_iteration,
+    variant,
+)
+from paceline._internal.data.samplers import IterableDatasetShard
+from paceline._internal.data.sharding import Dealer
+from paceline._internal.data.sources.base import Feed, Start
+from paceline._internal.runtime import rng
+
+
+class StreamFeed(Feed):
+    """Every batch of a stream."""
+
+    def __init__(self, loader: DataLoader[Any], stateful: bool = False) -> None:
+        super().__init__(loader, Dealer(batch_size=loader.batch_size, drop_last=loader.drop_last), stateful)
+        self._is_counted = loader.batch_size is not None and not has_own_iteration(loader)
+
+    def __len__(self) -> int:
+        return len(variant(self.loader))
+
+    def open(self, start: Start) -> Iterator[Deal]:
+        if start.keep_first and start.snapshot is not None and self._takes_snapshots(start):
+            yield from itertools.islice(self.open(Start(pad=False)), 1)
+        engine = self._engine(lambda: self._build(start), start)
+        seed = None if start.seed is None else rng.derive_seed(start.seed, "read")
+        if seed is not None and isinstance(engine.dataset, SeededStream):
+            engine.dataset._seed.fill_(seed)
+        takes_snapshots = self._takes_snapshots(start)
+        first = start.snapshot.position if takes_snapshots and start.snapshot else 0
+        batches = None
+        for position in itertools.count(first):
+            is_wanted = position >= max(start.skip, start.consumed)
+            if batches is None:
+                batches = self._begin(engine, seed)
+            if is_wanted:
+                start.arrive()
+            if seed is not None:
+                rng.reseed(rng.derive_seed(seed, position))
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            if is_wanted or (start.keep_first and position == 0):
+                size, batch = batch if self._is_counted else (count_rows(batch), batch)
+                snapshot = Snapshot(position + 1, engine.state_dict()) if takes_snapshots else None
+                yield Ticket(size, size, position, position + 1, size, snapshot=snapshot), batch
+
+    def _begin(self, engine: Any, seed: int | None) -> Iterator[Any]:
+        if seed is not None:
+            rng.reseed(seed)
+        batches: Iterator[Any] = iter(engine)
+        return batches
+
+    def _seeds_in_workers(self, start: Start) -> bool:
+        return start.seed is not None and self.loader.num_workers > 0
+
+    def _takes_snapshots(self, start: Start) -> bool:
+        return self.stateful and not self._seeds_in_workers(start)
+
+    def _build(self, start: Start) -> Any:
+        settings: dict[str, Any] = {"collate_fn": CollateCounted(self.loader.collate_fn)} if self._is_counted else {}
+        if self._seeds_in_workers(start):
+            seed = torch.zeros((), dtype=torch.int64).share_memory_()
+            settings["dataset"] = SeededStream(self.loader.dataset, _seed=seed, _batch_size=self.loader.batch_size or 1)
+        return variant(self.loader, self._takes_snapshots(start), **settings)
+
+
+class ShardedStreamFeed(Feed):
+    """Every process reads all samples, and collates its own."""
+
+    dealer: IterableDatasetShard
+
+    def __len__(self) -> int:
+        return self.dealer.count(self.total_batches())
+
+    def total_batches(self) -> int:
+        return len(variant(self.loader, dataset=self.dealer.dataset))
+
+    def open(self, start: Start) -> Iterator[Deal]:
+        stride = self.dealer.batches_per_round
+        skipped = max(start.skip, start.consumed // stride)
+        batches = iter(self._engine(lambda: self._build(start.pad), start))
+        for _ in itertools.islice(batches, skipped):
+            pass
+        start.arrive()
+        for index, (ticket, batch) in enumerate(batches, start=skipped):
+            # Each worker has numbered its own batches from zero.
+            ticket.after = (index + 1) * stride
+            yield ticket, batch
+
+    def _takes_snapshots(self, start: Start) -> bool:
+        return False
+
+    def _build(self, pad: bool) -> Any:
+        return variant(
+            self.loader,
+            dataset=DealtStream(self.dealer.dataset, _shard=self.dealer, _pad=pad),
+            batch_sampler=None,
+            collate_fn=CollateTagged(self.loader.collate_fn),
+        )

@@ -1,0 +1,136 @@
+"""Map-style data sets: indices are dealt, so a process loads only what it uses."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, cast
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from paceline._internal.core.errors import UsageError
+from paceline._internal.data.batch_info import Deal, Snapshot, Ticket
+from paceline._internal.data.batch_slicing import count_rows
+from paceline._internal.data.loader_copies import (
+    CollateTagged,
+    Relay,
+    Request,
+    RequestedSamples,
+    has_own_iteration,
+    variant,
+)
+from paceline._internal.data.sampler_state import Order, agreed_draws, seeded_draws
+from paceline._internal.data.samplers import BatchSamplerShard, sampler_chain
+from paceline._internal.data.sharding import Dealer, Piece, pieces_of
+from paceline._internal.data.sources.base import Feed, Start
+from paceline._internal.runtime import rng
+
+
+class IndexedFeed(Feed):
+    def __init__(self, loader: DataLoader[Any], dealer: Dealer, stateful: bool = False) -> None:
+        super().__init__(loader, dealer, stateful)
+        chain = sampler_chain(loader)
+        self._batched = loader.batch_sampler is not None
+        self._sampler: Iterable[Any] = chain[0]
+        self._is_unpredictable = Order(loader).may_draw_global_randomness
+        self._own_sharding = next((link for link in chain if type(link) is DistributedSampler), None)
+
+    def __len__(self) -> int:
+        if self.dealer.step_samples is None and isinstance(self.dealer, BatchSamplerShard):
+            return len(self.dealer)
+        return self.dealer.count(self.total_batches())
+
+    def total_batches(self) -> int:
+        return len(cast(Sized, self._sampler))
+
+    def step_sizes(self, seed: int) -> list[int]:
+        self.total_batches()  # A sampler without a length may never end.
+        with rng.preserved():
+            return [len(step) for step in self.dealer.steps(self._pieces(Start(seed=seed)))]
+
+    def open(self, start: Start) -> Iterator[Deal]:
+        is_tagged = self._arrives_out_of_order
+        is_wrapped = is_tagged or start.seed is not None
+        engine = self._engine(lambda: self._build(is_wrapped, is_tagged), start)
+        tickets: collections.deque[Ticket] = collections.deque()
+        relay = engine.sampler if engine.batch_sampler is None else engine.batch_sampler
+        relay.requests = self._requests(start, tickets, is_wrapped, is_tagged)
+        takes_snapshots = self._takes_snapshots(start)
+        for batch in engine:
+            if not tickets:
+                raise self._miscount()
+            ticket = tickets.popleft()
+            if is_tagged:
+                # The position says how many batches have come, whichever they were.
+                batch.tag.after = ticket.after
+                ticket, batch = batch
+            if not self._batched:
+                ticket.size = count_rows(batch)
+                ticket.real *= ticket.size
+            if takes_snapshots:
+                ticket.snapshot = Snapshot(ticket.after, engine.state_dict())
+            yield ticket, batch
+        if tickets:
+            raise self._miscount()
+
+    @property
+    def _arrives_out_of_order(self) -> bool:
+        loader = self.loader
+        return bool(loader.num_workers and not loader.in_order and not has_own_iteration(loader))
+
+    def _takes_snapshots(self, start: Start) -> bool:
+        return self.stateful and start.seed is None and not self._arrives_out_of_order
+
+    def _build(self, is_wrapped: bool, is_tagged: bool) -> Any:
+        if not is_wrapped:
+            return variant(self.loader, self.stateful, **{"batch_sampler" if self._batched else "sampler": Relay()})
+        return variant(
+            self.loader,
+            dataset=RequestedSamples(self.loader.dataset, _batched=self._batched),
+            sampler=Relay(),
+            batch_sampler=None,
+            collate_fn=CollateTagged(self.loader.collate_fn) if is_tagged else self.loader.collate_fn,
+        )
+
+    def _requests(
+        self, start: Start, tickets: collections.deque[Ticket], is_wrapped: bool, is_tagged: bool
+    ) -> Iterator[Any]:
+        own_real = self._real_samples_of_own_shard()
+        for index, (ticket, indices) in enumerate(self.dealer.deals(self._pieces(start), start.pad)):
+            if own_real is not None:
+                ticket.real = max(0, min(ticket.size, own_real))
+                own_real -= ticket.size
+                if not start.pad:
+                    indices, ticket.filler = indices[: ticket.real or None], not ticket.real
+                    ticket.size = len(indices)
+            if start.wants(index, ticket):
+                start.arrive()
+            elif index or not start.keep_first:
+                continue
+            tickets.append(ticket)
+            indices = indices if self._batched else indices[0]
+            if is_wrapped:
+                seed = None if start.seed is None else rng.derive_seed(start.seed, "read", ticket.position)
+                indices = Request(indices, seed, ticket if is_tagged else None)
+            yield indices
+
+    def _pieces(self, start: Start) -> Iterator[Piece]:
+        batches = self._sampler
+        if self._is_unpredictable and start.seed is not None:
+            batches = seeded_draws(batches, rng.derive_seed(start.seed, "order"))
+        elif self._is_unpredictable and self.dealer.num_processes > 1 and start.peers.size > 1:
+            batches = agreed_draws(batches, start.peers)
+        return pieces_of(batches if self._batched else ([index] for index in batches))
+
+    def _real_samples_of_own_shard(self) -> int | None:
+        """A `DistributedSampler` repeats samples to give all processes as many."""
+        sampler = self._own_sharding
+        if sampler is None or sampler.num_replicas == 1:
+            return None
+        return len(range(sampler.rank, len(cast(Sized, sampler.dataset)), sampler.num_replicas))
+
+    def _miscount(self) -> UsageError:
+        return UsageError(
+            f"{type(self.loader).__name__} does not yield one batch for each entry of its batch sampler, so it cannot "
+            "be divided between processes. Prepare a plain DataLoader, and wrap the result."
+        )

@@ -1,0 +1,96 @@
+"""What the launcher needs to know about this machine."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from importlib import metadata, util
+from pathlib import Path
+from types import ModuleType
+
+import psutil
+
+from paceline._internal.core.environment import patch_environment
+from paceline._internal.core.errors import SettingError
+from paceline._internal.core.settings import Resolved
+from paceline._internal.core.settings.training import DEBUG
+
+_VISIBILITY_VARIABLES = {
+    "cuda": "CUDA_VISIBLE_DEVICES",
+    "xpu": "ZE_AFFINITY_MASK",
+    "npu": "ASCEND_RT_VISIBLE_DEVICES",
+    "mlu": "MLU_VISIBLE_DEVICES",
+    "musa": "MUSA_VISIBLE_DEVICES",
+    "sdaa": "SDAA_VISIBLE_DEVICES",
+    "hpu": "HABANA_VISIBLE_MODULES",
+    "neuron": "NEURON_RT_VISIBLE_CORES",
+}
+
+
+def load_torch() -> ModuleType:
+    """Import torch into the launcher, without its C++ warnings: each lost connection would print a backtrace."""
+    level = os.environ.get("TORCH_CPP_LOG_LEVEL") or ("WARNING" if DEBUG.resolve().value else "FATAL")
+    with patch_environment(TORCH_CPP_LOG_LEVEL=level):
+        import torch
+    return torch
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The physical cores, within this process's affinity and its container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.floor(min(allowed, psutil.cpu_count(logical=False) or allowed, *cpu_quotas(root))))
+
+
+def cpu_quotas(root: Path) -> Iterator[float]:
+    """The limits, in cores, of this process's control group and of those above it."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            words = " ".join(_read(folder / name) for name in files).split()
+            if len(words) == 2 and all(word.isdigit() for word in words):
+                yield int(words[0]) / int(words[1])
+
+
+def is_cpu_build() -> bool:
+    """Whether torch is known to have no accelerator, without the seconds that it takes to load."""
+    # The metadata's version may be that of another torch, which this one shadows or has overwritten.
+    origin = getattr(util.find_spec("torch"), "origin", None)
+    is_marked = origin is not None and "+cpu'" in _read(Path(origin).with_name("version.py"))
+    return is_marked and not metadata.entry_points(group="torch.backends")
+
+
+def find_accelerators() -> tuple[str, int]:
+    """The type and number of the visible accelerators. No device is initialised, so forking stays possible."""
+    if is_cpu_build():
+        return "cpu", 0
+    accelerator = load_torch().accelerator
+    kind = accelerator.current_accelerator()
+    count = accelerator.device_count() if kind is not None else 0
+    return (kind.type, count) if count else ("cpu", 0)
+
+
+def choose_devices(gpu_ids: Resolved[str], kind: str, present: int) -> dict[str, str]:
+    """The variable that shows only `gpu_ids`. It never widens an inherited one, which may be a scheduler's grant."""
+    names = gpu_ids.value.split(",")
+    variable = _VISIBILITY_VARIABLES.get(kind)
+    inherited = [name.strip() for name in os.environ.get(variable or "", "").split(",") if name.strip()]
+    if not present:
+        raise SettingError(f"{gpu_ids} names accelerators, and this machine offers none. Leave it out, or pass --cpu.")
+    if not set(names) <= set(inherited):
+        offered = f"{variable}={','.join(inherited)} offers" if inherited else "this machine has"
+        if not all(int(name) < present if name.isdigit() else not inherited for name in names):
+            raise SettingError(f"{gpu_ids} names a device beyond the {present} that {offered}. Count them from 0.")
+        names = [inherited[int(name)] for name in names] if inherited else names
+    return {variable: ",".join(names)} if variable else {}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

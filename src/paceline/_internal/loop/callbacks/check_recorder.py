@@ -1,0 +1,101 @@
+"""Recording a run's first optimizer steps, for `paceline check`."""
+
+from __future__ import annotations
+
+import json
+import os
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline._internal.core.nested import tensors_in
+from paceline._internal.data.iteration import Pass
+from paceline._internal.loop.coordinator import TrainingLoop
+from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
+
+REQUEST_VARIABLE = "PACELINE_CHECK"
+_VALUES_PER_TENSOR = 4096
+_VALUES_PER_SAMPLE = 4  # Few, so that padding to another length leaves a sample recognisable.
+
+
+def is_recording() -> bool:
+    return REQUEST_VARIABLE in os.environ
+
+
+def save_nothing(*args: Any, blocking: bool = True, **kwargs: Any) -> Future[None] | None:
+    done: Future[None] = Future()
+    done.set_result(None)
+    return None if blocking else done
+
+
+class Recorder:
+    """Writes one file per optimizer step, and ends the script when it has enough."""
+
+    def __init__(self, loop: TrainingLoop) -> None:
+        request = json.loads(os.environ[REQUEST_VARIABLE])
+        self._folder, self._wanted = Path(request["folder"]), request["steps"]
+        self._loop = loop
+        self._batches: list[tuple[Pass, list[str]]] = []
+        self._has_begun = False
+        self._steps = 0
+        loop.on_batch.append(self._note_batch)
+        loop.before_work.append(self._note_start)
+        loop.after_step.append(self._note_step)
+
+    def _note_batch(self, current: Pass, batch: Any) -> None:
+        size = 0 if current.ticket.filler else current.ticket.size
+        columns = [tensor for tensor in tensors_in(batch) if tensor.shape[:1] == (size,) and tensor.numel()]
+        starts = [column.reshape(size, -1)[:, :_VALUES_PER_SAMPLE].tolist() for column in columns]
+        self._batches.append((current, [repr([start[row] for start in starts]) for row in range(size)]))
+
+    def _note_start(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._write({"precision": self._loop.strategy.precision.mode, "is_exact": self._loop.is_exact})
+
+    def _note_step(self) -> None:
+        self._note_start()
+        own = [sample for current, samples in self._batches if current.trained for sample in samples]
+        self._batches.clear()
+        samples = [sample for part in self._loop.strategy.data_group.exchange("paceline check", own) for sample in part]
+        prepared = self._loop.prepared
+        training = [module for model in prepared.models for module in model.modules() if module.training]
+        self._steps += 1
+        self._write(
+            {
+                "samples": sorted(samples),
+                "rates": [float(group.get("lr") or 0) for each in prepared.optimizers for group in each.param_groups],
+                "has_dropout": any("Dropout" in type(each).__name__ and getattr(each, "p", 1) for each in training),
+                "has_batch_norm": any("BatchNorm" in type(each).__name__ for each in training),
+            }
+        )
+        if self._steps == self._wanted:
+            self._loop.strategy.process.world.barrier()
+            raise SystemExit(0)
+
+    def _write(self, facts: dict[str, Any]) -> None:
+        weights, gradients = {}, {}
+        for index, model in enumerate(self._loop.prepared.models):
+            state = self._loop.strategy.full_state_dict(model)
+            for name, parameter in _trainable(model).items():
+                if name in state:
+                    weights[f"{index}.{name}"] = _sample_of(state[name])
+                if parameter.grad is not None:
+                    gradients[f"{index}.{name}"] = _sample_of(parameter.grad)
+        if self._loop.strategy.process.world.rank == 0:
+            torch.save(facts | {"weights": weights, "gradients": gradients}, self._folder / f"{self._steps:06}.pt")
+
+
+def _trainable(model: nn.Module) -> dict[str, Any]:
+    named = extract_model_from_parallel(model).named_parameters()
+    return without_compile_prefix({name: parameter for name, parameter in named if parameter.requires_grad})
+
+
+def _sample_of(tensor: Any) -> torch.Tensor:
+    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.to_dense()
+    flat: torch.Tensor = whole.detach().flatten()
+    stride = len(flat) // _VALUES_PER_TENSOR | 1  # Odd, so that it does not stay in one column.
+    return flat[::stride].real.to("cpu", torch.float32, copy=True)

@@ -1,0 +1,81 @@
+"""Noticing loops that run, but do not train as their author thinks."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from paceline._internal.loop.prepared import Prepared
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
+from paceline._internal.runtime.process import Warnings
+
+
+@dataclass
+class _Record:
+    """What has happened since an optimizer last stepped."""
+
+    held_before: int = 0
+    waits: int = 0
+    rate: Any = None
+
+
+class Advice:
+    def __init__(self, prepared: Prepared) -> None:
+        self.warnings = Warnings()
+        self._prepared = prepared
+        self._held = 0
+        self._records: weakref.WeakKeyDictionary[AcceleratedOptimizer, _Record] = weakref.WeakKeyDictionary()
+
+    def note_held_backward(self) -> None:
+        self._held += 1
+
+    def note_settled(self, optimizer: AcceleratedOptimizer) -> None:
+        """The optimizer has used, or dropped, the gradients that were held."""
+        self._records[optimizer] = _Record(self._held)
+
+    def holds_gradients(self, optimizer: AcceleratedOptimizer) -> bool:
+        return self._held > self._record(optimizer).held_before
+
+    def note_early_zero_grad(self) -> None:
+        self.warnings.once(
+            "early zero_grad",
+            "optimizer.zero_grad() comes before optimizer.step() while gradients accumulate, so every batch of a step "
+            "but the last is thrown away. Call zero_grad() after step().",
+        )
+
+    def check_gradients_survived(self) -> None:
+        """Called before a backward that adds to an earlier one."""
+        for optimizer in self._prepared.optimizers:
+            if any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
+                return
+        if self._prepared.optimizers:
+            self.warnings.once(
+                "early zero_grad",
+                "The gradients of earlier batches of this step have been thrown away, as model.zero_grad() does. "
+                "Use the prepared optimizer's zero_grad(), which waits for the end of the step.",
+            )
+
+    def note_wait(self, optimizer: AcceleratedOptimizer, batches_per_step: int) -> None:
+        record = self._record(optimizer)
+        record.waits += 1
+        if batches_per_step > 1 and record.waits > 2 * batches_per_step:
+            self.warnings.once(
+                "starved optimizer",
+                f"An optimizer has been asked to step {record.waits} times, and never at the end of an accumulation, "
+                "so its model does not train. Give each optimizer an accumulate block that names its own model only.",
+            )
+
+    def check_rate_is_steady(self, optimizer: AcceleratedOptimizer) -> None:
+        """Called at each batch of a step, under `global_batch_size`."""
+        record, rate = self._record(optimizer), optimizer.param_groups[0].get("lr")
+        if isinstance(rate, float) and record.rate not in (None, rate):
+            self.warnings.once(
+                "unprepared scheduler",
+                "The learning rate changed in the middle of an optimizer step, so it depends on the number of "
+                "processes. Pass the scheduler to prepare(), or step it only if accelerator.sync_gradients.",
+            )
+        record.rate = rate
+
+    def _record(self, optimizer: AcceleratedOptimizer) -> _Record:
+        return self._records.get(optimizer) or self._records.setdefault(optimizer, _Record())

@@ -1,0 +1,130 @@
+"""A learning-rate scheduler that advances only when its optimizer does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim.lr_scheduler import LinearLR, OneCycleLR, PolynomialLR, ReduceLROnPlateau
+
+from paceline._internal.optim.optimizer import AcceleratedOptimizer, StepControl
+from paceline._internal.runtime import process
+
+
+class AcceleratedScheduler:
+    """Wraps `scheduler`. It stands still while gradients accumulate, and when fp16 skips a step.
+
+    Args:
+        optimizers: The prepared optimizers, one of which it schedules.
+        step_with_optimizer: False to advance once at every call, whatever the optimizer did.
+        split_batches: True to advance once per optimizer step, instead of once per process.
+    """
+
+    def __init__(
+        self,
+        scheduler: Any,
+        optimizers: AcceleratedOptimizer | Sequence[AcceleratedOptimizer],
+        step_with_optimizer: bool = True,
+        split_batches: bool = False,
+    ) -> None:
+        self.scheduler = scheduler
+        self.optimizers = optimizers if isinstance(optimizers, Sequence) else [optimizers]
+        self.step_with_optimizer = step_with_optimizer
+        self.split_batches = split_batches
+        self.advances_per_step = 1 if split_batches else process.place().size
+        self.control: StepControl | None = None
+        self._warnings = process.Warnings()
+        self._rate_was_positive = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "scheduler" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.scheduler, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"control": None}
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        if self.step_with_optimizer and not self._optimizer_has_stepped():
+            return
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self._report(*args, **kwargs)
+        elif args or kwargs or not self.step_with_optimizer:
+            # An argument is a metric or an epoch number, and giving it twice would be a second report.
+            self.scheduler.step(*args, **kwargs)
+        else:
+            self._advance()
+
+    def get_last_lr(self) -> Any:
+        return self.scheduler.get_last_lr()
+
+    def get_lr(self) -> Any:
+        return self.scheduler.get_lr()
+
+    def print_lr(self, *args: Any, **kwargs: Any) -> Any:
+        return self.scheduler.print_lr(*args, **kwargs)
+
+    def state_dict(self) -> Any:
+        return self.scheduler.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.scheduler.load_state_dict(state_dict)
+
+    def _optimizer_has_stepped(self) -> bool:
+        target = getattr(self.scheduler, "optimizer", None)
+        own = [each for each in self.optimizers if target is each or target is getattr(each, "optimizer", None)]
+        own = own or list(self.optimizers)
+        control = self.control or (getattr(own[0], "control", None) if own else None)
+        if control is not None and not control.sync_gradients:
+            return False
+        return not any(getattr(each, "step_was_skipped", False) for each in own)
+
+    def _report(self, metrics: Any, *args: Any, **kwargs: Any) -> None:
+        """Processes that saw different metrics would cut their rates at different times, and drift apart."""
+        reports = process.current().world.exchange("scheduler.step(metric)", float(metrics))
+        if len(set(map(repr, reports))) > 1:
+            metrics = sum(reports) / len(reports)
+            self._warnings.once(
+                "metric",
+                "The processes gave ReduceLROnPlateau different metrics, so it uses their mean. "
+                "accelerator.mean_over(loader, ...) gives all of them the exact value.",
+            )
+        self.scheduler.step(metrics, *args, **kwargs)
+
+    def _advance(self) -> None:
+        scheduler, times = self.scheduler, self.advances_per_step
+        if times == 1:
+            if not (isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps):
+                scheduler.step()
+            return
+        length, position = _length_of(scheduler), getattr(scheduler, "last_epoch", 0)
+        was_zero = self._rate_is_zero()
+        self._rate_was_positive |= not was_zero
+        if isinstance(scheduler, OneCycleLR):
+            times = min(times, scheduler.total_steps - position)  # It raises beyond its end.
+        for _ in range(times):
+            scheduler.step()
+        is_over = position >= length if length else self._rate_was_positive and was_zero and self._rate_is_zero()
+        if is_over:
+            self._warnings.once(
+                "ran out",
+                f"The learning-rate schedule has run out while training goes on. A prepared scheduler advances once "
+                f"per process, here {self.advances_per_step} times for each optimizer step. Pass "
+                'Accelerator(scheduler_unit="step") to advance it once, or make the schedule that many times longer.',
+            )
+
+    def _rate_is_zero(self) -> bool:
+        groups = getattr(getattr(self.scheduler, "optimizer", None), "param_groups", ())
+        return bool(groups) and all(isinstance(group["lr"], (int, float)) and group["lr"] <= 0 for group in groups)
+
+
+def _length_of(scheduler: Any) -> int | None:
+    """The number of steps after which a schedule has nothing left to do, where it says."""
+    is_decay = isinstance(scheduler, LinearLR) and scheduler.end_factor < scheduler.start_factor
+    if is_decay or isinstance(scheduler, PolynomialLR):
+        return int(scheduler.total_iters)
+    # transformers and diffusers bind the length to a function.
+    bound = [getattr(function, "keywords", {}) for function in getattr(scheduler, "lr_lambdas", ())]
+    lengths = [getattr(scheduler, "total_steps", None), getattr(scheduler, "T_max", None)]
+    lengths += [keywords.get("num_training_steps") for keywords in bound]
+    return next((length for length in lengths if isinstance(length, int)), None)

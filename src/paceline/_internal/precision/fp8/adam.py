@@ -1,0 +1,159 @@
+"""Adam with its first moment in 8 bits.
+
+What is stored is the first moment divided by the root of the second. Adam keeps that ratio near 1 whatever the size of
+the gradients, so it fits an 8-bit float without any scaling factors, and a shard of it needs nothing from the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.adam import adam
+
+from paceline._internal.core.errors import SettingError, UsageError
+
+MOMENT = "exp_avg_8bit"
+_DTYPE = torch.float8_e4m3fn
+_LIMITS = torch.finfo(_DTYPE)
+_MANTISSA_BITS = 3
+# With the usual betas the ratio stays below 7.3. This moves it into the upper part of the type's range.
+_GAIN = 8.0
+
+
+class EightBitMoment(Adam):
+    """Its state dict is that of plain Adam, so checkpoints move freely between the two."""
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._opt_called = True
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        pairs = [(group, parameter) for group in self.param_groups for parameter in group["params"]]
+        for index, (group, parameter) in enumerate(pairs):
+            if parameter.grad is not None:
+                self._update(parameter, group, index)
+        return loss
+
+    # A scheduler that was made before `prepare` wrapped the old `step`, to set `_opt_called`, and looks for this mark.
+    vars(step)["_wrapped_by_lr_sched"] = True
+
+    def _update(self, parameter: Any, group: dict[str, Any], index: int) -> None:
+        if parameter.grad.is_sparse or parameter.is_complex():
+            raise UsageError("The FP8 level O2 needs real parameters with dense gradients. Use O1.")
+        state = self.state[parameter]
+        if not state:
+            state["step"] = torch.zeros(())
+            for name in ("exp_avg_sq", "max_exp_avg_sq")[: 1 + group["amsgrad"]]:
+                state[name] = torch.zeros_like(parameter)
+            state[MOMENT] = torch.zeros_like(state["exp_avg_sq"], dtype=_DTYPE)
+        self._compress(state)
+        second = _local(state["exp_avg_sq"])
+        first = _decode(_local(state[MOMENT]), second)
+        adam(
+            [_local(parameter)],
+            [_local_gradient(parameter)],
+            [first],
+            [second],
+            [_local(state["max_exp_avg_sq"])] if group["amsgrad"] else [],
+            [state["step"]],
+            foreach=False,
+            fused=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
+            decoupled_weight_decay=group["decoupled_weight_decay"],
+        )
+        # Seeded by the step, so that replicas agree and a resumed run repeats the unbroken one.
+        generator = torch.Generator(second.device).manual_seed(int(state["step"]) * 1_000_003 + index)
+        _local(state[MOMENT]).copy_(_round_randomly(_ratio(first, second), generator))
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        saved["state"] = {key: _expanded(state) for key, state in saved["state"].items()}
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.compress_state()
+
+    def compress_state(self) -> None:
+        for state in self.state.values():
+            self._compress(state)
+
+    @staticmethod
+    @torch.no_grad()
+    def _compress(state: dict[str, Any]) -> None:
+        if "exp_avg" in state:
+            state[MOMENT] = torch.empty_like(state["exp_avg_sq"], dtype=_DTYPE)
+            _local(state[MOMENT]).copy_(_ratio(_local(state.pop("exp_avg")), _local(state["exp_avg_sq"])))
+        if "step" in state:
+            state["step"] = state["step"].cpu()
+
+
+class EightBitMomentW(EightBitMoment, AdamW):
+    """The same for AdamW."""
+
+
+def keep_first_moment_in_8_bits(optimizer: Optimizer) -> None:
+    """Changes the optimizer itself, because a scheduler may hold it already."""
+    if isinstance(optimizer, EightBitMoment):
+        return
+    if type(optimizer) not in (Adam, AdamW):
+        kind = type(optimizer)
+        raise SettingError(
+            f"The FP8 level O2 keeps Adam's first moment in 8 bits, but the optimizer is {kind.__module__}."
+            f"{kind.__name__}. Use torch.optim.Adam or torch.optim.AdamW, or the level O1."
+        )
+    for option in ("capturable", "differentiable"):
+        if any(group[option] for group in optimizer.param_groups):
+            raise SettingError(f"The FP8 level O2 does not work with {option}=True. Remove it, or use the level O1.")
+    optimizer.__class__ = EightBitMomentW if isinstance(optimizer, AdamW) else EightBitMoment
+    assert isinstance(optimizer, EightBitMoment)
+    vars(optimizer).pop("step", None)
+    vars(optimizer).pop("_step_supports_amp_scaling", None)  # Only fused kernels unscale, and skip an overflow.
+    Optimizer.__setstate__(optimizer, {})  # Gives the new class's `step` the hooks that every optimizer's has.
+    optimizer.compress_state()
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    local: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return local
+
+
+def _local_gradient(parameter: Any) -> torch.Tensor:
+    """Tensor parallelism may leave each process a term of the gradient, for the optimizer's operators to add up."""
+    gradient = parameter.grad
+    if hasattr(gradient, "placements") and gradient.placements != parameter.placements:
+        gradient = gradient.redistribute(placements=parameter.placements)
+    return _local(gradient)
+
+
+def _unit(second: torch.Tensor) -> torch.Tensor:
+    return second.float().sqrt().clamp_min_(1e-30).div_(_GAIN)
+
+
+def _ratio(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first / _unit(second)).float().clamp_(-_LIMITS.max, _LIMITS.max)
+
+
+def _decode(stored: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return stored.float().mul_(_unit(second)).to(second.dtype)
+
+
+def _round_randomly(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Rounding to the nearest would undo any decay of less than 6% a step, and the moment would never fade."""
+    spacing = values.abs().clamp_min_(_LIMITS.smallest_normal).log2_().floor_().sub_(_MANTISSA_BITS).exp2_()
+    noise = torch.rand(values.shape, generator=generator, device=values.device)
+    return values.div_(spacing).add_(noise).floor_().mul_(spacing).clamp_(-_LIMITS.max, _LIMITS.max)
+
+
+@torch.no_grad()
+def _expanded(state: dict[str, Any]) -> dict[str, Any]:
+    if MOMENT not in state:
+        return state
+    first = torch.empty_like(state["exp_avg_sq"])
+    _local(first).copy_(_decode(_local(state[MOMENT]), _local(state["exp_avg_sq"])))
+    return {name: value for name, value in state.items() if name != MOMENT} | {"exp_avg": first}

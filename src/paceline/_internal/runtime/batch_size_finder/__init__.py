@@ -1,0 +1,1 @@
+"""What lets all ranks retry together when one runs out of memory."""

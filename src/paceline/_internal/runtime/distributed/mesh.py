@@ -1,0 +1,98 @@
+"""The processes, laid out on named axes."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from paceline._internal.core.errors import UnsupportedError
+from paceline._internal.runtime import process
+from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.runtime.process import Process
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+# The busiest axis comes last, so that its processes are neighbours on one machine.
+AXES = ("dp_replicate", "dp_shard", "cp", "sp", "tp")
+_JOINED_AXES = {
+    "dp": ("dp_replicate", "dp_shard"),
+    "dp_shard_cp": ("dp_shard", "cp"),
+    "dp_cp": ("dp_replicate", "dp_shard", "cp"),
+}
+
+
+def connected(joined: Process) -> Process:
+    """The process, with a torch process group even if it is alone. FSDP and DeepSpeed need one."""
+    if joined.world.device_channel is not None:
+        return joined
+    if joined.device.type == "mps" or not dist.is_available():
+        raise UnsupportedError(f"Sharded training needs torch.distributed on {joined.device}. Pass --cpu to try it.")
+    if not dist.is_initialized():
+        backend = dist.get_default_backend_for_device(joined.device)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        backend = backend if dist.is_backend_available(backend) else "gloo"
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+    return process.join(cpu=joined.device.type == "cpu")
+
+
+class Mesh:
+    """One `DeviceMesh`, with the groups that Paceline itself talks over. Every process must build it.
+
+    Attributes:
+        device_mesh: Has `dp_shard`, every axis longer than 1, and the joined axes `dp`, `dp_shard_cp` and `dp_cp`.
+    """
+
+    def __init__(self, joined: Process, sizes: Mapping[str, int]) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        self._process = joined
+        self.sizes = {axis: sizes.get(axis, 1) for axis in AXES}
+        names = tuple(axis for axis in AXES if self.sizes[axis] > 1 or axis == "dp_shard")
+        shape = tuple(self.sizes[name] for name in names)
+        self.device_mesh = init_device_mesh(joined.device.type, shape, mesh_dim_names=names)
+        self._views = {name: self.device_mesh[name] for name in names}
+        for name, parts in _JOINED_AXES.items():
+            # torch has no public way to join axes.
+            self._views[name] = self.device_mesh[tuple(part for part in parts if part in names)]._flatten(name)
+        self._groups = {name: self._wrap(name) for name in ("dp", "dp_cp", "cp", "tp")}
+
+    def __getitem__(self, axis: str) -> DeviceMesh:
+        return self._views[axis]
+
+    def group(self, axis: str) -> Group:
+        """This process's neighbours along `dp`, `dp_cp`, `cp` or `tp`."""
+        return self._groups[axis]
+
+    def rank(self, axis: str) -> int:
+        return self._views[axis].get_local_rank() if axis in self._views else 0
+
+    def for_fsdp(self) -> DeviceMesh:
+        shards = "dp_shard_cp" if self.sizes["cp"] > 1 else "dp_shard"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Slicing a flattened dim")
+            return self.device_mesh[("dp_replicate", shards) if self.sizes["dp_replicate"] > 1 else shards]
+
+    def _wrap(self, axis: str) -> Group:
+        size, world = math.prod(self.sizes[part] for part in _JOINED_AXES.get(axis, (axis,))), self._process.world
+        if size == world.size:
+            return world
+        return Group(device=world.device) if size == 1 else Group.around(self[axis].get_group(), world.device)
+
+
+_meshes: dict[tuple[object, ...], Mesh] = {}
+
+
+def mesh_of(joined: Process, sizes: Mapping[str, int]) -> Mesh:
+    """The mesh of these sizes. Its groups hold sockets and device memory, so each is built once."""
+    joined = connected(joined)
+    key = (joined.world.device_channel, joined.device, *(sizes.get(axis, 1) for axis in AXES))
+    if key not in _meshes:
+        for stale in [each for each in _meshes if each[0] is not key[0]]:
+            del _meshes[stale]
+        _meshes[key] = Mesh(joined, sizes)
+    return _meshes[key]

@@ -1,0 +1,1 @@
+"""Reading the rank and world size from whatever started the job."""

@@ -1,0 +1,152 @@
+"""The one piece of state that all Accelerators share: this process's group and device."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import warnings
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from paceline._internal.core.errors import PacelineWarning, SettingError
+from paceline._internal.core.paths import PACKAGE_FOLDER
+from paceline._internal.core.settings.launching import ENABLE_CPU_AFFINITY
+from paceline._internal.core.settings.training import CPU
+from paceline._internal.runtime.affinity import set_numa_affinity
+from paceline._internal.runtime.devices import select_device
+from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.runtime.distributed.init_process_group import start_group, watch_existing_group
+from paceline._internal.runtime.environments.detect import Place, detect_place
+from paceline._internal.runtime.watchdog.watchdog import stop_watch
+
+
+@dataclass(frozen=True)
+class Process:
+    place: Place
+    device: torch.device
+    world: Group
+    backend: str | None
+
+
+_current: Process | None = None
+_device_is_settled = False
+
+
+def join(
+    cpu: bool = False, backend: str | None = None, init_method: str | None = None, timeout: timedelta | None = None
+) -> Process:
+    """Connect to the other processes, once. Later calls share the group, and may only ask for the CPU."""
+    global _current, _device_is_settled
+    if _current is not None and _current.world.device_channel is not _default_channel():
+        _current = None  # The script made or destroyed a group itself.
+    cpu = cpu or CPU.resolve().value
+    if _current is None:
+        _current = _connect(cpu, backend, init_method, timeout)
+    else:
+        _adjust_group(_current, backend, timeout)
+        if cpu or not _device_is_settled:
+            _current = replace(_current, device=select_device(_current.place, cpu))
+    _device_is_settled = True
+    return _current
+
+
+def current() -> Process:
+    """This process, connected with default options if it is not yet."""
+    if _current is not None and _current.world.device_channel is _default_channel():
+        return _current
+    return join()
+
+
+def unsettle_device() -> None:
+    """Let the next `join` choose a device afresh. The group stays."""
+    global _device_is_settled
+    _device_is_settled = False
+
+
+def leave() -> None:
+    """Destroy the group."""
+    global _current
+    _current = None
+    stop_watch()
+    if _default_channel() is not None:
+        dist.destroy_process_group()
+
+
+def place() -> Place:
+    """Where this process stands, without connecting."""
+    return _current.place if _current is not None else _place_in_group()
+
+
+def warn(message: str, every_process: bool = False) -> None:
+    """Warn at the caller's line, on the main process unless the cause is particular to this one."""
+    if not every_process and place().rank != 0:
+        return
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(str(PACKAGE_FOLDER)):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, PacelineWarning, stacklevel=level)
+
+
+class Warnings:
+    """Gives each kind of warning once."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def once(self, kind: str, message: str, every_process: bool = False) -> None:
+        if kind not in self._given:
+            self._given.add(kind)
+            warn(message, every_process)
+
+
+def _default_channel() -> dist.ProcessGroup | None:
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def _place_in_group() -> Place:
+    found, channel = detect_place(), _default_channel()
+    if channel is None:
+        return found
+    local_rank = found.local_rank if found.launched else channel.rank()
+    return Place(channel.rank(), channel.size(), local_rank, launched=True)
+
+
+def _connect(cpu: bool, backend: str | None, init_method: str | None, timeout: timedelta | None) -> Process:
+    found = _place_in_group()
+    device = select_device(found, cpu)
+    if ENABLE_CPU_AFFINITY.resolve().value:
+        set_numa_affinity(found.local_rank)
+    carrier = torch.device("cpu") if device.type == "xla" else device  # XLA's strategy reduces on the device itself.
+    if _default_channel() is None and found.size > 1:
+        start_group(found, carrier, backend, init_method, timeout)
+        atexit.register(_leave_at_exit, os.getpid())
+    elif found.size > 1:
+        watch_existing_group(found, carrier)
+    channel = _default_channel()
+    if channel is None:
+        return Process(found, device, Group(device=device), None)
+    return Process(found, device, Group.around(channel, carrier, timeout), str(dist.get_backend()))
+
+
+def _adjust_group(process: Process, backend: str | None, timeout: timedelta | None) -> None:
+    """Apply options that arrive when the group already stands."""
+    if process.world.size == 1:
+        return
+    if backend is not None and backend not in str(process.backend):
+        raise SettingError(
+            f"The backend {backend!r} (set in code) comes too late: the processes are connected by "
+            f"{process.backend!r}. Pass it to the first Accelerator, PartialState or TrainingArguments."
+        )
+    if timeout is not None:
+        for channel in {process.world.device_channel, process.world.host_channel}:
+            dist.distributed_c10d._set_pg_timeout(timeout, channel)
+
+
+def _leave_at_exit(owner: int) -> None:
+    # After a crash the peers may never answer, and a forked child does not own the group.
+    if os.getpid() == owner and not hasattr(sys, "last_value"):
+        leave()

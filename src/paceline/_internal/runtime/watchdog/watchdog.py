@@ -1,0 +1,261 @@
+"""The watch's two threads. One looks at this rank. The other talks to the store, which a dead link can block."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from types import TracebackType
+
+import torch
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+
+from paceline._internal.core.errors import CollectiveError
+from paceline._internal.core.settings.stalls import END_ON_STALL, STALL_TIMEOUT, recorder_variables
+from paceline._internal.runtime.distributed.startup_barrier import RollCall
+from paceline._internal.runtime.distributed.stores import connect_store
+from paceline._internal.runtime.environments.detect import Place
+from paceline._internal.runtime.watchdog import collective_log
+from paceline._internal.runtime.watchdog.report import ADVICE, Status, decode, describe, exit_headline, find_fault
+from paceline._internal.runtime.watchdog.stack_sampler import SECONDS_BEFORE_CHECK, Sensor, Wait
+from paceline._internal.runtime.watchdog.store_protocol import (
+    CHECK,
+    CLOSING,
+    END,
+    REPORT,
+    SECONDS_TO_ANSWER,
+    Board,
+    Call,
+)
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+_SECONDS_BETWEEN_POLLS = 1.0
+_SECONDS_WITHOUT_STORE = 10.0
+_SECONDS_TO_STOP = 15.0
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
+_log = logging.getLogger(__name__)
+
+_watch: Watch | None = None
+
+
+def start_watch(
+    place: Place, device: torch.device, host: str, port: int, prefix: str, keeper: int | None, may_be_stale: bool
+) -> None:
+    """Watch the calling thread.
+
+    Args:
+        keeper: The rank whose process holds the store, if it is not a launcher.
+        may_be_stale: The store may hold the exits and verdicts of the processes from before a restart.
+    """
+    global _watch
+    stop_watch()
+    collective_log.clear()
+
+    def connect(stopping: threading.Event) -> Store | None:
+        store = PrefixStore(f"{prefix}/watch", connect_store(host, port, timedelta(seconds=10)))
+        if not may_be_stale:
+            return store
+        roll = RollCall(store, place)
+        while not roll.is_complete():
+            if stopping.wait(roll.pause):
+                return None
+        return PrefixStore(roll.name, store)
+
+    if STALL_TIMEOUT.resolve().value:
+        os.environ.update(recorder_variables())
+        _watch = Watch(place, device, connect, keeper)
+
+
+def explain_lost_peers() -> None:
+    """From now on, an uncaught error about a lost connection says which rank has exited."""
+    if _watch is not None:
+        _watch.wrap_excepthook()
+
+
+def has_exited(rank: int) -> bool:
+    """Whether a check of a long wait has found that the rank is gone. For waits that are not collectives."""
+    return _watch is not None and rank in _watch.known_exits
+
+
+@atexit.register
+def stop_watch() -> None:
+    global _watch
+    watch, _watch = _watch, None
+    if watch is not None and watch.owner == os.getpid():
+        watch.stop()
+
+
+class Watch:
+    def __init__(
+        self, place: Place, device: torch.device, connect: Callable[[threading.Event], Store | None], keeper: int | None
+    ) -> None:
+        self.owner = os.getpid()
+        self._place, self._device, self._connect, self._keeper = place, device, connect, keeper
+        self._timeout, self._ends_job = STALL_TIMEOUT.resolve().value, END_ON_STALL.resolve().value
+        self._sensor = Sensor(place.rank)
+        self._stopping, self._is_ending = threading.Event(), False
+        self._farewell: Status | None = None
+        self._exited: list[Status] = []
+        self.known_exits: set[int] = set()
+        self._announced: Wait | None = None
+        self._call, self._call_seen, self._last_contact = Call(), -SECONDS_TO_ANSWER, time.monotonic()
+        self._threads = [
+            threading.Thread(target=self._run, args=(work,), name="paceline-stall-watch", daemon=True)
+            for work in (self._observe, self._converse)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """The threads must be gone before Python is: one that returns from torch afterwards aborts the process."""
+        try:
+            self._farewell = self._farewell or self._sensor.farewell()
+        finally:
+            self._stopping.set()
+            for thread in self._threads:
+                thread.join(_SECONDS_TO_STOP)
+
+    def wrap_excepthook(self) -> None:
+        show = sys.excepthook
+
+        def explain(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            is_on_watch = threading.current_thread() in self._threads
+            has_lost_peer = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+            if self.owner == os.getpid() and not is_on_watch and has_lost_peer:
+                self.stop()  # That fetches the farewells.
+                if self._is_ending:
+                    return
+                if exited := [each.rank for each in self._exited if each.rank != self._place.rank]:
+                    cause, error = error, CollectiveError(f"{exit_headline(exited)} {ADVICE}")
+                    kind, error.__cause__, trace = CollectiveError, cause, None
+            show(kind, error, trace)
+
+        sys.excepthook = explain
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            if self._device.type == "cuda":
+                # Reading NCCL's recorder queries events, which would give a new thread a context on the first GPU.
+                torch.cuda.set_device(self._device)
+            work()
+        except Exception:  # The store is gone, most likely. Whatever it is, the job must not suffer from it.
+            _log.debug("A thread of the stall watch has stopped.", exc_info=True)
+
+    def _observe(self) -> None:
+        while not self._stopping.wait(_SECONDS_BETWEEN_LOOKS):
+            self._sensor.look()
+            wait = self._sensor.wait
+            if self._announced is not None and self._announced is not wait:
+                _say(f"the wait has ended, after {self._announced.seconds:.0f} s.")
+                self._announced = None
+            is_cut_off = time.monotonic() - self._last_contact > _SECONDS_WITHOUT_STORE
+            if wait is not None and wait.seconds >= SECONDS_BEFORE_CHECK and (is_cut_off or self._call.kind == CLOSING):
+                self._judge_alone(wait)
+
+    def _judge_alone(self, wait: Wait) -> None:
+        statuses = [self._sensor.status(), *self._exited]
+        if fault := find_fault(statuses):
+            self._end_job(f"{fault}\n{describe(statuses, 0)}\n{ADVICE}")
+        if not wait.is_reported and wait.seconds >= self._timeout + _SECONDS_WITHOUT_STORE:
+            wait.is_reported = True
+            if self._ends_job or self._place.local_rank == 0:
+                self._report(wait, f"{describe(statuses, 0)}\n  The other ranks are out of reach: the store is silent.")
+
+    def _converse(self) -> None:
+        if (store := self._connect(self._stopping)) is None:
+            return
+        board = Board(store, self._place.rank, self._place.size)
+        while not self._stopping.wait(_SECONDS_BETWEEN_POLLS):
+            self._hear(board, board.current_call())
+            if self._call.kind == CLOSING:
+                return
+            if (wait := self._sensor.wait) is not None and (kind := self._call_needed(board, wait)):
+                call = board.try_to_call(self._call, kind)
+                self._hear(board, call)
+                if call.rank == self._place.rank and call.kind == kind:
+                    self._judge(board, wait, call)
+            if self._call.kind == CLOSING:
+                return
+        self._leave(board)
+
+    def _hear(self, board: Board, call: Call) -> None:
+        self._last_contact = time.monotonic()
+        if call == self._call:
+            return
+        self._call, self._call_seen = call, time.monotonic()
+        if call.kind == END:
+            self._end_job(f"{call.text} See the report of rank {call.rank}.")
+        elif call.kind == CLOSING:
+            self._exited = decode(call.text)
+            board.sign_off()
+        else:
+            board.answer(call, self._sensor.status())
+            if (wait := self._sensor.wait) is not None:
+                wait.is_reported = wait.is_reported or call.kind == REPORT
+                if wait.seconds >= SECONDS_BEFORE_CHECK:
+                    wait.check_at, wait.exits_checked = float("inf"), board.count_exits()
+
+    def _call_needed(self, board: Board, wait: Wait) -> str | None:
+        if time.monotonic() - self._call_seen < SECONDS_TO_ANSWER - _SECONDS_BETWEEN_POLLS:
+            return None  # Every rank must get to see the last call.
+        if wait.seconds >= self._timeout and not wait.is_reported:
+            return REPORT
+        has_news = wait.seconds >= SECONDS_BEFORE_CHECK and board.count_exits() > wait.exits_checked
+        return CHECK if has_news or wait.seconds >= wait.check_at else None
+
+    def _judge(self, board: Board, wait: Wait, call: Call) -> None:
+        statuses = board.collect(call)
+        self.known_exits = {each.rank for each in statuses if each.has_exited}
+        if len(statuses) < self._place.size:
+            wait.check_at = 2 * wait.seconds
+        if fault := find_fault(statuses):
+            self._end_job(f"{fault}\n{describe(statuses, self._place.size)}\n{ADVICE}", board)
+        elif call.kind == REPORT and self._sensor.wait is wait:
+            self._report(wait, describe(statuses, self._place.size), board)
+
+    def _report(self, wait: Wait, places: str, board: Board | None = None) -> None:
+        headline = f"rank {self._place.rank} has waited {wait.seconds:.0f} s for other ranks"
+        if self._ends_job:
+            self._end_job(f"The job has stalled: {headline}, and end_on_stall is set.\n{places}", board)
+        _say(f"{headline}. The job goes on; --end_on_stall would end it.\n{places}")
+        self._announced = wait
+
+    def _end_job(self, message: str, board: Board | None = None) -> None:
+        """No exception can reach a thread that waits inside torch, so this shows the error and exits."""
+        self._is_ending = True
+        try:
+            sys.excepthook(CollectiveError, CollectiveError(message), None)
+            for stream in (sys.stderr, sys.stdout):
+                with contextlib.suppress(OSError, ValueError):
+                    stream.flush()
+            if board is not None:
+                threading.Timer(5 * _SECONDS_BETWEEN_POLLS, os._exit, (1,)).start()  # The store may not answer.
+                board.announce(END, message.partition("\n")[0])
+                time.sleep(1.5 * _SECONDS_BETWEEN_POLLS * (self._keeper == self._place.rank))
+        finally:
+            os._exit(1)
+
+    def _leave(self, board: Board) -> None:
+        assert self._farewell is not None
+        has_crashed = hasattr(sys, "last_value")
+        call = board.current_call()
+        self._is_ending = call.kind == END and has_crashed
+        if has_crashed:
+            self._exited = board.farewells()
+        board.say_farewell(self._farewell)
+        if self._keeper == self._place.rank:
+            board.close(self._farewell, seconds=(2 if has_crashed else 5) * _SECONDS_BETWEEN_POLLS)
+        else:
+            board.sign_off()
+
+
+def _say(text: str) -> None:
+    sys.stderr.write(f"paceline: {text}\n")
+    sys.stderr.flush()

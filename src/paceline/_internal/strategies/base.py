@@ -1,0 +1,188 @@
+"""The interface of a strategy, which is also the strategy for a single device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from paceline._internal.core.enums import DistributedType
+from paceline._internal.core.errors import UnsupportedError
+from paceline._internal.data.iteration import Pass
+from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
+from paceline._internal.optim.scheduler import AcceleratedScheduler
+from paceline._internal.precision.policy import Precision
+from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.runtime.process import Process
+from paceline._internal.strategies.options import StrategyOptions
+from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
+
+__all__ = ["RunShape", "Strategy", "StrategyOptions"]
+
+
+class RunShape(NamedTuple):
+    """What an engine's own config must agree with."""
+
+    accumulation_steps: int
+    scheduler_advances: int
+    is_exact: bool
+
+
+class Strategy:
+    """Gradients are averaged over the processes of `data_group`.
+
+    Attributes:
+        keeps_gradients_local: While synchronisation is skipped, everything accumulated so far is in `.grad`.
+        state_layout: `replicated` if every process holds all weights, `dtensor` if they are DTensors, `engine` if
+            another library holds them and saves them through `save_engine`.
+        shards_optimizer: The weights are replicated, but each has one process that updates it for all.
+    """
+
+    distributed_type = DistributedType.NO
+    keeps_gradients_local = True
+    state_layout: Literal["replicated", "dtensor", "engine"] = "replicated"
+    shards_optimizer = False
+
+    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+        self.process = process
+        self.precision = precision
+        self.options = options
+
+    @property
+    def data_group(self) -> Group:
+        """One process for each shard of the data, this one among them. Its rank is the shard's."""
+        return self.process.world
+
+    def takes_as_optimizer(self, value: object) -> bool:
+        return isinstance(value, torch.optim.Optimizer)
+
+    def expect(self, batch_sizes: Sequence[int], schedulers: Sequence[Any], run: RunShape) -> None:
+        """Models are about to be prepared, beside loaders of these batch sizes and these schedulers."""
+
+    def prepare_model(
+        self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
+    ) -> nn.Module:
+        """Return the model to train. If its parameters are replaced, replace them in `optimizers` too."""
+        if place:
+            model.to(self.process.device)
+        self.precision.prepare_model(model)
+        return model
+
+    def is_prepared(self, model: nn.Module) -> bool:
+        """Whether this is a wrapper that must not be wrapped again."""
+        return False
+
+    def adopt_model(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """A model has come to `prepare` in its wrapper."""
+
+    def refresh_precision(self, model: nn.Module) -> None:
+        """Give this Accelerator's precision to a model that was prepared before."""
+        self.precision.prepare_model(model)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
+        scaling = self.precision.scaling
+        prepared = AcceleratedOptimizer(
+            self.precision.prepare_optimizer(optimizer), place, scaling.scaler if scaling else None
+        )
+        if self.options.fast_path:
+            prepared.use_fused_kernels()
+        return prepared
+
+    def own_scheduler(self, scheduler: Any) -> AcceleratedScheduler | None:
+        """The prepared form of a scheduler that the strategy steps itself."""
+        return None
+
+    def adapt_loader(self, loader: PreparedLoader) -> None:
+        """A loader has just been divided."""
+        loader.uses_side_stream = self.options.fast_path
+
+    def batch_begins(self, current: Pass, batch: Any) -> None:
+        """The loop is about to get this batch."""
+
+    def batch_ends(self, current: Pass) -> None:
+        """The loop has finished with its batch."""
+
+    def split_sequences(self, loader: Any) -> Any:
+        """What to iterate in place of a prepared loader, once the model is prepared."""
+        return loader
+
+    def context_parallel(
+        self, models: Sequence[nn.Module], buffers: Sequence[torch.Tensor], dims: Sequence[int], keep: Iterable[Any]
+    ) -> AbstractContextManager[Any]:
+        """Give each process its part of the buffers' sequences. Those in `keep` stay split afterwards."""
+        return nullcontext()
+
+    def join_sequence_parts(self, loss: torch.Tensor, weight: Any) -> tuple[torch.Tensor, Any]:
+        """From the loss and weight of this process's part of a batch, to a weight that all its parts share."""
+        return loss, weight
+
+    def gradient_receivers(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors that autograd hands the gradients of `parameters` to."""
+        return parameters
+
+    def settle(self, model: nn.Module) -> None:
+        """Make `model.parameters()` the tensors that optimizers hold. A forward pass may leave gathered copies."""
+
+    def forget_models(self) -> None:
+        """The Accelerator has let go of what it prepared."""
+
+    def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
+        """`loss` is already scaled. `is_last` says that an optimizer step follows."""
+        loss.backward(**kwargs)
+
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def sync_next_backward(self, model: nn.Module) -> AbstractContextManager[Any]:
+        """Synchronise the backward of a forward that ran under `no_sync`."""
+        return nullcontext()
+
+    def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
+        """Let processes run different numbers of steps."""
+        return nullcontext()
+
+    def before_step(self, optimizer: AcceleratedOptimizer) -> None:
+        """The optimizer is about to step."""
+
+    def after_step(self) -> None:
+        """An optimizer has stepped."""
+
+    def scale_gradients(self, parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
+        factors: dict[torch.device, torch.Tensor] = {}
+        for parameter in parameters:
+            gradient = parameter.grad
+            if gradient is not None:
+                if gradient.device not in factors:
+                    factors[gradient.device] = factor.to(gradient.device)
+                gradient.mul_(factors[gradient.device])
+
+    def clip_grad_norm(self, parameters: list[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def clip_grad_value(self, parameters: list[torch.Tensor], clip_value: float) -> None:
+        if any(parameter.grad is not None for parameter in parameters):
+            nn.utils.clip_grad_value_(parameters, clip_value)
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """The whole model's tensors under their own names, at least on the main process. All must call."""
+        return without_compile_prefix(extract_model_from_parallel(model).state_dict())
+
+    def load_full_state_dict(self, model: nn.Module, state: Mapping[str, Any], **options: Any) -> Any:
+        """The reverse of `full_state_dict`. `options` are those of `load_state_dict`."""
+        bare = extract_model_from_parallel(model, keep_torch_compile=False)
+        names = without_compile_prefix({name: name for name in bare.state_dict()})
+        renamed = {names.get(name, name): value for name, value in without_compile_prefix(state).items()}
+        return bare.load_state_dict(renamed, **options)
+
+    def save_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
+        """Write the model and its optimizer into `folder`. All processes call."""
+        raise UnsupportedError(f"{type(self).__name__} has no engine that saves its own state.")
+
+    def load_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
+        """The reverse of `save_engine`."""
+        raise UnsupportedError(f"{type(self).__name__} cannot load a state that another engine saved.")

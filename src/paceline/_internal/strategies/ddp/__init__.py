@@ -1,0 +1,1 @@
+"""DistributedDataParallel, with or without ZeRO-1."""

@@ -1,0 +1,193 @@
+"""Distributed data parallel: every process holds the whole model."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from paceline._internal.core.enums import DDPCommunicationHookType
+from paceline._internal.core.errors import SettingError
+from paceline._internal.core.kwargs_handlers import KwargsHandler
+from paceline._internal.core.settings import Given, Resolved, conflict
+from paceline._internal.core.settings.parsers import choice
+from paceline._internal.core.settings.sharding import SHARD_OPTIMIZER
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
+from paceline._internal.precision.policy import Precision
+from paceline._internal.runtime.devices import distributed_type_for
+from paceline._internal.runtime.process import Process
+from paceline._internal.strategies.base import Strategy, StrategyOptions
+from paceline._internal.strategies.ddp.bucket_views import GradientCopies
+from paceline._internal.strategies.ddp.comm_hooks import LOW_RANK, average_in_8_bits, register_torch_hook
+from paceline._internal.strategies.unwrap import is_compiled_module
+
+_Hook = DDPCommunicationHookType
+_HOOK_FIELDS = ("comm_hook", "comm_wrapper", "comm_state_option")
+
+
+@dataclass
+class DistributedDataParallelKwargs(KwargsHandler):
+    """Arguments of torch's `DistributedDataParallel`.
+
+    Args:
+        gradient_as_bucket_view: Unless this is given, the fast path turns it on.
+        comm_hook: Compress gradients before they are sent.
+        comm_wrapper: Run that hook in fp16 or bf16.
+        comm_state_option: Arguments of `PowerSGDState`.
+        shard_optimizer: The `Accelerator`'s argument of that name.
+    """
+
+    dim: int = 0
+    broadcast_buffers: bool = True
+    bucket_cap_mb: int = 25
+    find_unused_parameters: bool = False
+    check_reduction: bool = False
+    gradient_as_bucket_view: bool = False
+    static_graph: bool = False
+    comm_hook: DDPCommunicationHookType = DDPCommunicationHookType.NO
+    comm_wrapper: DDPCommunicationHookType = DDPCommunicationHookType.NO
+    comm_state_option: dict[str, Any] = field(default_factory=dict)
+    shard_optimizer: bool | None = field(default=None, kw_only=True)
+
+    def to_dict(self, ignore_keys: Sequence[str] = _HOOK_FIELDS) -> dict[str, Any]:
+        ignored = {*ignore_keys, "shard_optimizer"}
+        return {name: value for name, value in super().to_dict().items() if name not in ignored}
+
+    def __post_init__(self) -> None:
+        self._hooks()
+
+    def register_comm_hook(self, model: DistributedDataParallel) -> None:
+        """Install the chosen gradient compression on a wrapped model."""
+        if self.compresses():
+            register_torch_hook(model, *self._hooks(), self.comm_state_option)
+
+    def compresses(self) -> bool:
+        """Whether a hook or a wrapper is chosen."""
+        return self._hooks() != (_Hook.NO, _Hook.NO)
+
+    def _hooks(self) -> tuple[DDPCommunicationHookType, DDPCommunicationHookType]:
+        hook = _hook_named("comm_hook", self.comm_hook, _Hook.list())
+        wrapper = _hook_named("comm_wrapper", self.comm_wrapper, ["no", "fp16", "bf16"])
+        if self.comm_state_option and hook not in LOW_RANK:
+            raise SettingError(f"comm_state_option is for PowerSGD, but comm_hook is {hook}. Remove it.")
+        return hook, wrapper
+
+
+def resolve_shard_optimizer(argument: bool | None, handler: DistributedDataParallelKwargs | None) -> Resolved[bool]:
+    resolved = SHARD_OPTIMIZER.resolve(argument)
+    if handler is None or handler.shard_optimizer is None:
+        return resolved
+    of_handler = SHARD_OPTIMIZER.read(Given(handler.shard_optimizer, "set in DistributedDataParallelKwargs"))
+    if argument is not None and resolved.value != of_handler.value:
+        raise conflict(resolved, of_handler, "Pass one of them.")
+    return of_handler
+
+
+def _hook_named(option: str, value: object, names: list[str]) -> DDPCommunicationHookType:
+    try:
+        return _Hook(choice(*names)(value))
+    except ValueError as error:
+        raise SettingError(f"{option} is {str(value)!r}, but it must be {error}.") from None
+
+
+class DataParallel(Strategy):
+    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+        super().__init__(process, precision, options)
+        self.distributed_type = distributed_type_for(process.device, process.place.size)
+        self._copies = GradientCopies()
+        self._viewed: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+    def prepare_model(
+        self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
+    ) -> nn.Module:
+        model = super().prepare_model(model, optimizers, place, evaluation_mode)
+        if evaluation_mode or not any(parameter.requires_grad for parameter in model.parameters()):
+            return model
+        handler = self.options.handler(DistributedDataParallelKwargs) or DistributedDataParallelKwargs()
+        if self.precision.reduces_in_8_bits and handler.compresses():
+            level = f"the FP8 level {self.precision.level}, which sends gradients in 8 bits"
+            raise conflict("A communication hook", level, "Remove the hook, or use the FP8 backend AO.")
+        if (
+            handler.shard_optimizer is not None
+            and resolve_shard_optimizer(None, handler).value != self.shards_optimizer
+        ):
+            raise SettingError("shard_optimizer was changed after the Accelerator was made. Pass it to Accelerator().")
+        arguments = handler.to_kwargs()
+        chooses_views = self.options.fast_path and not handler.was_chosen("gradient_as_bucket_view")
+        if chooses_views:
+            arguments["gradient_as_bucket_view"] = True
+        devices = {parameter.device for parameter in model.parameters()}
+        group = self.data_group
+        on_host = all(device.type == "cpu" for device in devices)
+        wrapped = DistributedDataParallel(
+            model,
+            device_ids=list(devices) if len(devices) == 1 and not on_host else None,
+            process_group=group.host_channel if on_host else group.device_channel,
+            **arguments,
+        )
+        if chooses_views:
+            self._viewed.add(wrapped)
+        handler.register_comm_hook(wrapped)
+        if self.precision.reduces_in_8_bits:
+            average_in_8_bits(wrapped)
+        return wrapped
+
+    def is_prepared(self, model: nn.Module) -> bool:
+        return wrapper_of(model) is not None
+
+    def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
+        if not self._copies.is_active:
+            return super().backward(loss, is_last, **kwargs)
+        self._copies.before_backward()
+        super().backward(loss, is_last, **kwargs)
+        synced = [each for each in self._viewed if each.require_backward_grad_sync]
+        self._copies.after_backward(parameter for each in synced for parameter in each.parameters())
+
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[Any]:
+        wrapper = wrapper_of(model)
+        return nullcontext() if wrapper is None else wrapper.no_sync()
+
+    def sync_next_backward(self, model: nn.Module) -> AbstractContextManager[Any]:
+        return trigger_sync_in_backward(model)
+
+    def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
+        from torch.distributed.algorithms.join import Join
+
+        bare = [each.optimizer if isinstance(each, AcceleratedOptimizer) else each for each in joinables]
+        return Join([wrapper_of(each) or each for each in bare])  # type: ignore[misc]
+
+    def before_step(self, optimizer: AcceleratedOptimizer) -> None:
+        self._copies.note_step()
+        # Other people's optimizers may keep a gradient for later, or detach it in place. Neither works on a view.
+        if self._viewed and not type(optimizer.optimizer).__module__.startswith(("torch.", "paceline.")):
+            for parameter in optimizer.parameters():
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.clone()
+
+
+@contextmanager
+def trigger_sync_in_backward(model: nn.Module) -> Iterator[None]:
+    """Average gradients in this block's backward, although its forward ran under `no_sync`."""
+    wrapper = wrapper_of(model)
+    if wrapper is None:
+        yield
+        return
+    before = wrapper.require_backward_grad_sync
+    wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = True
+    wrapper.reducer.prepare_for_backward([])
+    try:
+        yield
+    finally:
+        wrapper.require_backward_grad_sync = before
+
+
+def wrapper_of(model: Any) -> DistributedDataParallel | None:
+    if isinstance(model, DistributedDataParallel):
+        return model
+    return wrapper_of(model.get_submodule("_orig_mod")) if is_compiled_module(model) else None

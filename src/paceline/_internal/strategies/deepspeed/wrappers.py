@@ -1,0 +1,96 @@
+"""What `prepare` takes and returns under DeepSpeed, in place of optimizers and schedulers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from paceline._internal.core.errors import UnsupportedError, UsageError
+from paceline._internal.optim.optimizer import AcceleratedOptimizer, Closure
+from paceline._internal.optim.scheduler import AcceleratedScheduler
+from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrapper
+
+
+class DummyOptim:
+    """Stands for the optimizer of DeepSpeed's config. Its arguments fill that optimizer's `"auto"` values."""
+
+    def __init__(self, params: Iterable[Any], lr: float = 0.001, weight_decay: float = 0, **kwargs: Any) -> None:
+        self.params = [{**each, "params": list(each["params"])} if isinstance(each, dict) else each for each in params]
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.kwargs = kwargs
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.params if self.params and isinstance(self.params[0], dict) else [{"params": self.params}]
+
+
+class DummyScheduler:
+    """Stands for the scheduler of DeepSpeed's config. Its arguments fill that scheduler's `"auto"` values.
+
+    Args:
+        lr_scheduler_callable: If the config has none: makes a scheduler from the optimizer that DeepSpeed builds.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        total_num_steps: int | None = None,
+        warmup_num_steps: int = 0,
+        lr_scheduler_callable: Callable[[Any], Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.optimizer = optimizer
+        self.total_num_steps = total_num_steps
+        self.warmup_num_steps = warmup_num_steps
+        self.lr_scheduler_callable = lr_scheduler_callable
+        self.kwargs = kwargs
+
+
+class DeepSpeedOptimizerWrapper(AcceleratedOptimizer):
+    """The engine's optimizer. `step` makes the engine step."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer, device_placement=False)
+        self.engine: DeepSpeedEngineWrapper | None = None
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        found: dict[str, Any] = getattr(self.optimizer, "optimizer", self.optimizer).defaults
+        return found
+
+    @defaults.setter
+    def defaults(self, defaults: dict[str, Any]) -> None:
+        getattr(self.optimizer, "optimizer", self.optimizer).defaults = defaults
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [each for each in self._engine().engine.module.parameters() if each.requires_grad]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise UnsupportedError("DeepSpeed has flattened the optimizer's weights. Add the group before prepare().")
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        if self.control.allows_zero_grad(self):
+            self._engine().discard_gradients()
+
+    def plain_step(self, closure: Closure | None) -> None:
+        if closure is not None:
+            raise UnsupportedError("DeepSpeed cannot run optimizer.step(closure). Call backward before step().")
+        self.overflowed = self._engine().step()
+
+    def _engine(self) -> DeepSpeedEngineWrapper:
+        if self.engine is None:
+            raise UsageError("This DeepSpeedOptimizerWrapper has no engine. Use the one that prepare() returns.")
+        return self.engine
+
+
+class DeepSpeedSchedulerWrapper(AcceleratedScheduler):
+    """The engine's scheduler, which advances when the optimizer steps."""
+
+    def __init__(self, scheduler: Any, optimizers: AcceleratedOptimizer | Sequence[AcceleratedOptimizer]) -> None:
+        super().__init__(scheduler, optimizers, split_batches=True)
+
+    def step(self) -> None:
+        """The engine has done it already."""

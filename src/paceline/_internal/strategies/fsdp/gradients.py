@@ -1,0 +1,117 @@
+"""Gradients that are split in several ways at once: their norm, their overflow and their optimizer step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.strategies.fsdp.param_init import local_part
+
+
+def local_gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [local_part(each.grad) for each in parameters if each.grad is not None]
+
+
+def gradient_norm(parameters: Sequence[torch.Tensor], norm_type: float, world: Group) -> torch.Tensor:
+    """The norm of the whole gradients, with one reduction whatever their layouts."""
+    by_copies: dict[int, list[torch.Tensor]] = {}
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None:
+            continue
+        if isinstance(gradient, DTensor) and any(each.is_partial() for each in gradient.placements):
+            assert isinstance(parameter, DTensor)
+            gradient = parameter.grad = gradient.redistribute(placements=parameter.placements)
+        part = local_part(gradient)
+        if part.numel():
+            by_copies.setdefault(world.size // _count_shards(gradient), []).append(part)
+    norms = {copies: torch.nn.utils.get_total_norm(parts, norm_type).float() for copies, parts in by_copies.items()}
+    zero = torch.zeros((), device=world.device)
+    if math.isinf(norm_type):
+        largest = torch.stack([zero, *(norm.to(world.device) for norm in norms.values())]).max()
+        # Backends do not all carry NaN through a maximum.
+        return world.all_reduce(largest.nan_to_num(math.inf, math.inf), "max")
+    power = sum((norm.to(world.device) ** norm_type / copies for copies, norm in norms.items()), zero)
+    return world.all_reduce(power) ** (1 / norm_type)
+
+
+def _count_shards(tensor: torch.Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def scale(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    for device in {each.device for each in tensors}:
+        torch._foreach_mul_([each for each in tensors if each.device == device], factor.to(device))
+
+
+def average_gradients(parameters: Sequence[torch.Tensor], group: Group) -> None:
+    """Do DDP's job for the weights that FSDP leaves whole. Doing it twice changes nothing."""
+    trainable = [each for each in parameters if each.requires_grad]
+    if not trainable or group.size == 1:
+        return
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in trainable]
+    parts = [local_part(each) for each in gradients]
+    used = torch.tensor([float(each.grad is not None) for each in trainable]).to(parts[0].device)
+    flat = group.all_reduce(torch.cat([*(part.flatten() for part in parts), used])) / group.size
+    *means, used = flat.split([*(part.numel() for part in parts), len(trainable)])
+    for index, parameter in enumerate(trainable):
+        parts[index].copy_(means[index].view_as(parts[index]))
+        if parameter.grad is None and used[index]:
+            parameter.grad = gradients[index]
+
+
+class AgreeingScaler(torch.amp.GradScaler):
+    """Each process sees only its shards' overflows, and all must skip the same steps."""
+
+    world: Group
+
+    @classmethod
+    def replacing(cls, scaler: torch.amp.GradScaler, world: Group) -> AgreeingScaler:
+        agreeing = cls.__new__(cls)
+        vars(agreeing).update(vars(scaler), world=world)
+        return agreeing
+
+    def _unscale_grads_(
+        self, optimizer: Any, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
+    ) -> Any:
+        holders = []
+        for part in local_gradients(each for group in optimizer.param_groups for each in group["params"]):
+            holders.append(part.detach())
+            holders[-1].grad = part
+        stand_in: Any = SimpleNamespace(param_groups=[{"params": holders}])
+        found = super()._unscale_grads_(stand_in, inv_scale, found_inf, allow_fp16)
+        anywhere = self.world.all_reduce(sum((each.to(found_inf.device) for each in found.values()), found_inf), "max")
+        return {found_inf.device: anywhere.clamp(max=1)}
+
+
+class StepByMesh:
+    """torch's multi-tensor kernels refuse a list of tensors on different meshes, so step one mesh at a time."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._whole: list[dict[str, Any]] | None = None
+        optimizer.register_step_pre_hook(self._split)
+        optimizer.register_step_post_hook(self._join)
+
+    def _split(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._join(optimizer)  # In case the last step raised.
+        parts = []
+        for group in optimizer.param_groups:
+            by_mesh: dict[object, list[torch.Tensor]] = {}
+            for parameter in group["params"]:
+                by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+            parts += [{**group, "params": each} for each in by_mesh.values()] or [group]
+        if len(parts) > len(optimizer.param_groups):
+            self._whole, optimizer.param_groups = optimizer.param_groups, parts
+
+    def _join(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self._whole is not None:
+            optimizer.param_groups, self._whole = self._whole, None

@@ -1,0 +1,139 @@
+"""Splitting one model over the mesh, a unit at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from paceline._internal.core.settings import conflict
+from paceline._internal.precision.policy import Precision
+from paceline._internal.runtime import rng
+from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.runtime.distributed.mesh import Mesh
+from paceline._internal.strategies.ddp.comm_hooks import reduce_shards_in_8_bits
+from paceline._internal.strategies.fsdp.activation_checkpoint import recompute_activations
+from paceline._internal.strategies.fsdp.param_init import Weights
+from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
+from paceline._internal.strategies.fsdp.tensor_parallel import TensorPlan
+from paceline._internal.strategies.fsdp.wrap_policy import find_units, get_parameters_from_modules
+from paceline._internal.strategies.options import StrategyOptions
+from paceline._internal.strategies.sharded_base import share_copies
+
+
+def split_model(
+    model: nn.Module, mesh: Mesh, world: Group, precision: Precision, options: StrategyOptions, syncs: bool
+) -> list[str]:
+    """Returns the names of the weights that FSDP leaves whole.
+
+    Args:
+        syncs: Start from the first process's weights. Copies of a weight must agree, so they always do.
+    """
+    plugin, layout = options.fsdp_plugin, options.parallelism_config
+    if plugin is not None and layout is not None:
+        _check_replication(plugin, mesh)
+    precision.prepare_model(model)
+    peers = world if syncs or mesh.sizes["dp_replicate"] * mesh.sizes["tp"] > 1 else Group(device=world.device)
+    weights = Weights(model, peers, precision.dtype is not None, plugin.param_init_fn if plugin else None)
+    plan = TensorPlan(model, mesh, layout.tp_handler if layout else None)
+    units, ignored = _choose_units(model, plugin) if plugin else ([], set())
+    done: set[nn.Module] = set()
+    whole: set[nn.Parameter] = set()
+    for unit in [*units, model]:
+        modules = [module for module in unit.modules() if module not in done]
+        done.update(modules)
+        for module in reversed(modules):
+            weights.fill(module)
+            plan.split(module)
+            weights.free_replaced([module])
+        if plugin is not None:
+            whole |= _weights_to_leave_whole(modules, ignored, plugin.mixed_precision_policy)
+            to_shard = [module for module in modules if whole.isdisjoint(module.parameters(recurse=False))]
+            precision.before_sharding(model, to_shard, mesh.sizes["dp_shard"] * mesh.sizes["cp"])
+            _shard(unit, mesh, plugin, whole, is_root=unit is model)
+            weights.free_replaced(modules)
+    weights.finish()
+    if peers is not world:
+        share_copies([*(each for each in model.parameters() if each in whole), *model.buffers()], world)
+    if plugin is not None:
+        _finish_fsdp(model, plugin, units)
+        if precision.reduces_in_8_bits:
+            reduce_shards_in_8_bits(model)
+    for axis in ("cp", "tp"):  # They work on one batch, so they must draw the same augmentations and dropout.
+        if mesh.sizes[axis] > 1:
+            rng.restore(mesh.group(axis).share(rng.capture(world.device)), world.device)
+    return [name for name, parameter in model.named_parameters() if parameter in whole]
+
+
+def _choose_units(model: nn.Module, plugin: FullyShardedDataParallelPlugin) -> tuple[list[nn.Module], set[nn.Module]]:
+    """FSDP's units, and the modules that hold ignored weights."""
+    ignored = get_parameters_from_modules(plugin.ignored_modules, model, None)
+    units = [unit for unit in find_units(model, plugin.policy_for(model), ignored) if not isinstance(unit, FSDPModule)]
+    if plugin.activation_checkpointing:
+        recompute_activations(units, bool(plugin.activation_checkpointing_offload))
+    return units, {module for module in model.modules() if ignored.intersection(module.parameters(recurse=False))}
+
+
+def _shard(
+    unit: nn.Module, mesh: Mesh, plugin: FullyShardedDataParallelPlugin, whole: set[nn.Parameter], is_root: bool
+) -> None:
+    offload = plugin.cpu_offload
+    if isinstance(offload, CPUOffloadPolicy) and mesh.device_mesh.device_type == "cpu":
+        offload = dataclasses.replace(offload, pin_memory=False)
+    fully_shard(
+        unit,
+        mesh=mesh.for_fsdp(),
+        # The backward pass starts with the root, so dropping its weights would save nothing.
+        reshard_after_forward=plugin.reshard_after_forward and not is_root,
+        mp_policy=plugin.mixed_precision_policy or MixedPrecisionPolicy(),
+        offload_policy=offload,
+        ignored_params=whole,
+    )
+
+
+def _finish_fsdp(model: Any, plugin: FullyShardedDataParallelPlugin, units: list[nn.Module]) -> None:
+    if plugin.forward_prefetch:
+        for unit, following in itertools.pairwise(module for module in model.modules() if module in units):
+            unit.set_modules_to_forward_prefetch([following])
+    if plugin.reshard_after_forward:
+        model.register_forward_hook(_reshard_unless_training)
+    model._is_fsdp_managed_module = True  # transformers then keeps the processes in step while it generates.
+
+
+def _check_replication(plugin: FullyShardedDataParallelPlugin, mesh: Mesh) -> None:
+    name, sizes = getattr(plugin.sharding_strategy, "name", ""), mesh.sizes
+    if (name == "NO_SHARD" and sizes["dp_shard"] > 1) or ("HYBRID" in name and sizes["dp_replicate"] == 1):
+        raise conflict(
+            f"sharding_strategy={name}",
+            f"dp_replicate_size={sizes['dp_replicate']}, dp_shard_size={sizes['dp_shard']}",
+            "Remove the strategy: the sizes say what is sharded.",
+        )
+
+
+def _reshard_unless_training(model: Any, args: Any, output: Any) -> None:
+    if not torch.is_grad_enabled():
+        model.reshard()
+
+
+def _weights_to_leave_whole(modules: Sequence[nn.Module], ignored: set[nn.Module], policy: Any) -> set[nn.Parameter]:
+    """Those that the user ignores, and those that FSDP cannot take."""
+    casts = policy is not None and policy.param_dtype not in (None, torch.float32)
+    whole, others = set(), []
+    for module in modules:
+        # Running statistics stay in fp32, and batch norm refuses weights of another dtype.
+        stays = module in ignored or (casts and isinstance(module, nn.modules.batchnorm._NormBase))
+        for parameter in module.parameters(recurse=False):
+            if stays or parameter.ndim == 0:
+                whole.add(parameter)
+            elif parameter.requires_grad:
+                others.append(parameter)
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in others:
+        sizes[parameter.dtype] += parameter.numel()
+    return whole | {each for each in others if each.dtype != sizes.most_common(1)[0][0]}

@@ -1,0 +1,260 @@
+"""FSDP2, tensor and context parallelism, alone or together, on one mesh."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from paceline._internal.core.enums import DistributedType
+from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.settings.fsdp import CPU_RAM_EFFICIENT_LOADING
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
+from paceline._internal.precision.policy import Precision
+from paceline._internal.runtime.devices import distributed_type_for
+from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.runtime.distributed.mesh import Mesh, connected, mesh_of
+from paceline._internal.runtime.process import Process
+from paceline._internal.strategies.base import StrategyOptions
+from paceline._internal.strategies.fsdp import gradients
+from paceline._internal.strategies.fsdp import state_dict as state
+from paceline._internal.strategies.fsdp.context_parallel import split_sequences
+from paceline._internal.strategies.fsdp.parallelize import split_model
+from paceline._internal.strategies.fsdp.param_init import (
+    Weights,
+    anywhere,
+    current_parameters,
+    follow_shards,
+    note_successors,
+)
+from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
+from paceline._internal.strategies.fsdp.unsharded_params import awaiting_reduction, gathered_weights
+from paceline._internal.strategies.sharded_base import Partitioned
+from paceline._internal.strategies.unwrap import extract_model_from_parallel
+
+# Every model that is split, by whichever Accelerator, with the names of the weights that FSDP leaves whole.
+_split_models: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
+
+
+class Sharded(Partitioned):
+    state_layout = "dtensor"
+
+    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+        super().__init__(connected(process), precision, options)
+        plugin = options.fsdp_plugin
+        self.distributed_type = (
+            DistributedType.FSDP if plugin else distributed_type_for(process.device, process.place.size)
+        )
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # An ordered set: unscaling is a collective.
+        self._optimizers: weakref.WeakKeyDictionary[AcceleratedOptimizer, None] = weakref.WeakKeyDictionary()
+        self._unsynced: list[nn.Module] = []
+        self._may_hold_back: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._per_machine: int | None = None
+        self._has_averaged = False
+        self._partly_whole: dict[nn.Module, list[str]] = {}
+        if plugin is not None:
+            plugin.follow_precision(precision.dtype)
+        if precision.scaling is not None:
+            precision.scaling.scaler = gradients.AgreeingScaler.replacing(precision.scaling.scaler, self.process.world)
+        _ = self.mesh
+
+    @property
+    def mesh(self) -> Mesh:
+        layout, plugin = self.options.parallelism_config, self.options.fsdp_plugin
+        if layout is not None:
+            return layout.mesh(self.process)
+        kind, world = str(plugin and plugin.sharding_strategy), self.process.world
+        shards = 1 if "NO_SHARD" in kind else self._processes_per_machine() if "HYBRID" in kind else world.size
+        return mesh_of(self.process, {"dp_replicate": world.size // shards, "dp_shard": shards})
+
+    @property
+    def data_group(self) -> Group:
+        return self.process.world if self.options.parallelism_config is None else self.mesh.group("dp")
+
+    def prepare_model(
+        self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
+    ) -> nn.Module:
+        bare, layout = _bare(model), self.options.parallelism_config
+        if self.options.fsdp_plugin is None and layout is not None and layout.needs_fsdp:
+            self.options.fsdp_plugin = FullyShardedDataParallelPlugin()
+        plugin = self.options.fsdp_plugin
+        lacks_values = CPU_RAM_EFFICIENT_LOADING.resolve().value or any(each.is_meta for each in bare.parameters())
+        must_sync = anywhere(lacks_values, self.process.world)
+        if evaluation_mode:
+            if must_sync:
+                self._fill_whole(bare)
+            return super().prepare_model(model, optimizers, place, evaluation_mode)
+        if plugin is not None:
+            plugin.translate()
+            plugin.set_cpu_offload()
+        syncs = plugin is None or plugin.sync_module_states is not False or must_sync
+        _split_models[bare] = split_model(bare, self.mesh, self.process.world, self.precision, self.options, syncs)
+        for optimizer in optimizers:
+            follow_shards(optimizer)
+        self._adopt(bare)
+        return model
+
+    def is_prepared(self, model: nn.Module) -> bool:
+        bare = _bare(model)
+        is_split = bare in _split_models or isinstance(bare, FSDPModule)
+        if is_split:
+            self._adopt(bare)
+        return is_split
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
+        note_successors(gathered_weights(self._models))  # It may have been built after a forward pass.
+        follow_shards(optimizer)
+        prepared = super().prepare_optimizer(optimizer, place)
+        self._optimizers[prepared] = None
+        if prepared.fusion is not None and not isinstance(optimizer, torch.optim.Adam):
+            prepared.fusion.withdraw()  # DTensor knows Adam's fused kernels only.
+            prepared.fusion = None
+        if type(prepared.optimizer).__module__.startswith("torch.") and not isinstance(optimizer, torch.optim.LBFGS):
+            gradients.StepByMesh(prepared.optimizer)
+        return prepared
+
+    def context_parallel(
+        self, models: Sequence[nn.Module], buffers: Sequence[torch.Tensor], dims: Sequence[int], keep: Iterable[Any]
+    ) -> AbstractContextManager[Any]:
+        layout = self.options.parallelism_config
+        if layout is None or not layout.cp_enabled:
+            return nullcontext()
+        method = (layout.cp_handler and layout.cp_handler.cp_comm_strategy) or "allgather"
+        return split_sequences(self.mesh, method, [_bare(model) for model in models], buffers, dims, keep)
+
+    def join_sequence_parts(self, loss: torch.Tensor, weight: Any) -> tuple[torch.Tensor, Any]:
+        layout = self.options.parallelism_config
+        if weight is None or layout is None or not layout.cp_enabled or getattr(weight, "numel", lambda: 1)() != 1:
+            return loss, weight
+        group = self.mesh.group("cp")
+        own = torch.as_tensor(weight).detach().reshape(()).to(loss.device, torch.float32)
+        mean = group.all_reduce(own.clone()) / group.size
+        return loss * torch.where(mean > 0, own / mean, 0.0), mean
+
+    def gradient_receivers(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        gathered = [each for each in gathered_weights(self._models) if each.requires_grad]
+        return list(dict.fromkeys([*parameters, *gathered]))
+
+    def settle(self, model: nn.Module) -> None:
+        state.reshard(model)
+
+    def forget_models(self) -> None:
+        self._partly_whole.clear()
+
+    def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
+        loss.backward(**kwargs)
+        self._average_whole_weights()
+        self._has_averaged = not self._unsynced
+
+    @contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        bare = _bare(model)
+        self._unsynced.append(bare)
+        _set_sync(bare, False)
+        try:
+            yield
+        finally:
+            self._unsynced.remove(bare)
+            self._may_hold_back.add(bare)
+            _set_sync(bare, bare not in self._unsynced)
+
+    def before_step(self, optimizer: AcceleratedOptimizer) -> None:
+        self._require_reduced_gradients(optimizer)
+        if not self._has_averaged:  # The script called `loss.backward()` itself.
+            self._average_whole_weights()
+        self._has_averaged = False
+        for model in self._models:
+            # Copies that were gathered since the backward pass would go stale.
+            state.reshard(model)
+
+    def scale_gradients(self, parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
+        gradients.scale(gradients.local_gradients(parameters), factor)
+
+    def clip_grad_norm(self, parameters: list[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
+        parameters = self._ready_for_clipping(parameters)
+        norm = gradients.gradient_norm(parameters, float(norm_type), self.process.world)
+        if max_norm != float("inf"):
+            self.scale_gradients(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def clip_grad_value(self, parameters: list[torch.Tensor], clip_value: float) -> None:
+        for part in gradients.local_gradients(self._ready_for_clipping(parameters)):
+            part.clamp_(-clip_value, clip_value)
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        tensors, plugin = state.sharded_state(model), self.options.fsdp_plugin
+        if not any(isinstance(each, DTensor) for each in tensors.values()):
+            return super().full_state_dict(model)
+        everywhere = plugin is None or not getattr(plugin.state_dict_config, "rank0_only", True)
+        return state.gather_state(tensors, self.process.world, everywhere)
+
+    def load_full_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], **options: Any) -> Any:  # type: ignore[override]
+        return state.load_whole(model, state_dict, self.process.world, self._strictness(options))
+
+    def _ready_for_clipping(self, listed: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The shards of tensors that were listed before sharding, or while they were gathered."""
+        if any(each.requires_grad and each.grad is None and not isinstance(each, DTensor) for each in listed):
+            note_successors(gathered_weights(self._models))
+        parameters, scaling = current_parameters(listed), self.precision.scaling
+        if scaling is not None:
+            # The Accelerator has unscaled only the optimizers that hold the listed tensors themselves.
+            found = set(parameters) - set(listed)
+            for optimizer in list(self._optimizers):
+                if optimizer.control.sync_gradients and not found.isdisjoint(optimizer.parameters()):
+                    scaling.unscale(optimizer.optimizer)
+        return parameters
+
+    def _require_reduced_gradients(self, optimizer: AcceleratedOptimizer) -> None:
+        waiting = awaiting_reduction({*self._may_hold_back, *self._unsynced})
+        if not waiting:
+            self._may_hold_back.clear()
+        elif not waiting.isdisjoint(optimizer.parameters()):
+            raise UnsupportedError(
+                "optimizer.step() follows a backward pass that did not synchronise, so FSDP has not given the shards "
+                "their gradients. Run each model's last backward of a step outside no_sync, or pass "
+                "GradientAccumulationPlugin(sync_each_batch=True)."
+            )
+
+    def _fill_whole(self, model: nn.Module) -> None:
+        weights = Weights(model, self.process.world, False, None)
+        for module in model.modules():
+            weights.fill(module)
+
+    def _adopt(self, model: nn.Module) -> None:
+        self._models.add(model)
+        if _split_models.get(model):
+            # Held strongly: if one process collected the model earlier than another, they would fall out of step.
+            self._partly_whole[model] = _split_models[model]
+
+    def _average_whole_weights(self) -> None:
+        for model, names in self._partly_whole.items():
+            if model not in self._unsynced:
+                gradients.average_gradients([model.get_parameter(name) for name in names], self.mesh.group("dp_cp"))
+
+    def _processes_per_machine(self) -> int:
+        if self._per_machine is None:
+            local_ranks = self.process.world.exchange("HYBRID_SHARD", self.process.place.local_rank)
+            count = max(local_ranks) + 1
+            if local_ranks != list(range(count)) * (len(local_ranks) // count):
+                raise SettingError(
+                    "HYBRID_SHARD shards within each machine, and the machines have different numbers of processes. "
+                    "Use ParallelismConfig(dp_replicate_size=..., dp_shard_size=...)."
+                )
+            self._per_machine = count
+        return self._per_machine
+
+
+def _bare(model: nn.Module) -> nn.Module:
+    return extract_model_from_parallel(model, keep_torch_compile=False)
+
+
+def _set_sync(module: nn.Module, syncs: bool) -> None:
+    if isinstance(module, FSDPModule):
+        module.set_requires_gradient_sync(syncs)

@@ -1,0 +1,234 @@
+"""`ParallelismConfig`: how many processes each kind of parallelism gets."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from paceline._internal.core.errors import SettingError
+from paceline._internal.core.settings import Setting
+from paceline._internal.core.settings import parallelism as settings
+from paceline._internal.runtime import process
+from paceline._internal.runtime.distributed.mesh import AXES, Mesh, mesh_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_SUGGESTIONS = 4
+
+
+def _setting(name: str) -> Setting[Any]:
+    found: Setting[Any] = getattr(settings, name.upper())
+    return found
+
+
+def _resolve_fields(owner: object, *names: str) -> None:
+    for name in names:
+        setattr(owner, name, _setting(name).resolve(getattr(owner, name)).value)
+
+
+@dataclass
+class TorchTensorParallelConfig:
+    """Options of tensor parallelism.
+
+    Args:
+        enable_async_tp: Overlap its communication with matrix products. Not supported.
+        plan: How to split each layer, by name patterns such as `{"blocks.*.up": "colwise"}`. A value may also be a
+            `ParallelStyle` of torch's. Default: the plan that a transformers model carries.
+    """
+
+    enable_async_tp: bool = False
+    plan: Mapping[str, Any] | None = None
+
+
+@dataclass
+class TorchContextParallelConfig:
+    """How keys and values travel in ring attention: `allgather` or `alltoall`."""
+
+    cp_comm_strategy: str | None = None
+
+    def __post_init__(self) -> None:
+        _resolve_fields(self, "cp_comm_strategy")
+
+
+@dataclass
+class DeepSpeedSequenceParallelConfig:
+    """Options of DeepSpeed's Ulysses. Those left out come from the launcher's `--parallelism_config_sp_*`."""
+
+    sp_seq_length: int | None = None
+    sp_seq_length_is_variable: bool | None = None
+    sp_attn_implementation: str | None = None
+    sp_allow_recurrent_layers: bool | None = None
+    sp_disable_in_eval: bool | None = None
+
+    def __post_init__(self) -> None:
+        _resolve_fields(self, *(each.name for each in dataclasses.fields(self)))
+        if not self.sp_seq_length_is_variable and self.sp_seq_length is None:
+            raise SettingError("sp_seq_length_is_variable is false, so sp_seq_length must give the one length.")
+
+
+@dataclass
+class ParallelismConfig:
+    """The sizes must multiply to the number of processes. Those left out come from the launcher, or are 1.
+
+    Args:
+        dp_replicate_size: Copies of the model, each with its own data.
+        dp_shard_size: Processes that shard one copy with FSDP, each with its own data.
+        tp_size: Processes that split each layer's matrices, and share their data.
+        cp_size: Processes that split each sequence, with ring attention. They also shard the weights.
+        sp_size: Processes that split each sequence, with DeepSpeed's Ulysses.
+    """
+
+    dp_replicate_size: int = None  # type: ignore[assignment]
+    dp_shard_size: int = None  # type: ignore[assignment]
+    tp_size: int = None  # type: ignore[assignment]
+    cp_size: int = None  # type: ignore[assignment]
+    cp_backend: str | None = None
+    sp_size: int = None  # type: ignore[assignment]
+    sp_backend: str | None = None
+    tp_handler: TorchTensorParallelConfig | None = None
+    cp_handler: TorchContextParallelConfig | None = None
+    sp_handler: DeepSpeedSequenceParallelConfig | None = None
+
+    def __post_init__(self) -> None:
+        given = {axis: _setting(f"{axis}_size").resolve(getattr(self, f"{axis}_size")) for axis in AXES}
+        self._sources = {axis: (each.value, each.source) for axis, each in given.items()}
+        _resolve_fields(self, *(f"{axis}_size" for axis in AXES), "cp_backend", "sp_backend")
+        if self.cp_enabled and self.sp_enabled:
+            raise SettingError("cp_size and sp_size are two ways to split sequences. Keep one of them.")
+        self.tp_handler = self.tp_handler or (TorchTensorParallelConfig() if self.tp_enabled else None)
+        self.cp_handler = self.cp_handler or (TorchContextParallelConfig() if self.cp_enabled else None)
+        self.sp_handler = self.sp_handler or (DeepSpeedSequenceParallelConfig() if self.sp_enabled else None)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: getattr(self, f"{axis}_size") for axis in AXES}
+
+    @property
+    def dp_replicate_enabled(self) -> bool:
+        return self.dp_replicate_size > 1
+
+    @property
+    def dp_shard_enabled(self) -> bool:
+        return self.dp_shard_size > 1
+
+    @property
+    def tp_enabled(self) -> bool:
+        return self.tp_size > 1
+
+    @property
+    def cp_enabled(self) -> bool:
+        return self.cp_size > 1
+
+    @property
+    def sp_enabled(self) -> bool:
+        return self.sp_size > 1
+
+    @property
+    def needs_fsdp(self) -> bool:
+        """Whether FSDP averages the gradients. DDP cannot do that for split layers."""
+        return self.dp_shard_enabled or self.cp_enabled or (self.tp_enabled and self.dp_replicate_enabled)
+
+    @property
+    def total_size(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.dp_replicate_size * self.dp_shard_size
+
+    @property
+    def non_data_parallel_size(self) -> int:
+        return self.tp_size * self.cp_size * self.sp_size
+
+    @property
+    def dp_dim_names(self) -> list[str]:
+        return self._active("dp_replicate", "dp_shard")
+
+    @property
+    def non_dp_dim_names(self) -> list[str]:
+        return self._active("tp", "cp", "sp")
+
+    @property
+    def dp_shard_cp_dim_names(self) -> list[str]:
+        return self._active("dp_shard", "cp")
+
+    @property
+    def dp_cp_dim_names(self) -> list[str]:
+        return self._active("dp_replicate", "dp_shard", "cp")
+
+    @property
+    def fsdp_dim_names(self) -> list[str]:
+        return [*self._active("dp_replicate"), "dp_shard_cp"]
+
+    @property
+    def active_mesh_dims(self) -> list[str]:
+        return self.dp_dim_names + self.non_dp_dim_names
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields as plain values."""
+        fields = dataclasses.asdict(self)
+        if self.tp_handler is not None and self.tp_handler.plan is not None:
+            fields["tp_handler"]["plan"] = {name: str(style) for name, style in self.tp_handler.plan.items()}
+        return fields
+
+    def mesh(self, joined: process.Process) -> Mesh:
+        """The mesh for the sizes as they are now. The first call for them must be made on every process."""
+        self.check(joined.place.size)
+        return mesh_of(joined, self.sizes)
+
+    def build_device_mesh(self, device_type: str) -> DeviceMesh:
+        """The mesh that an Accelerator with this config uses."""
+        joined = process.join(cpu=device_type == "cpu")
+        if joined.device.type != device_type:
+            raise SettingError(f"A mesh of {device_type} devices was asked for, but this process has {joined.device}.")
+        return self.mesh(joined).device_mesh
+
+    def get_device_mesh(self, device_type: str | None = None) -> DeviceMesh:
+        """`build_device_mesh`, by default for this process's device."""
+        return self.build_device_mesh(device_type or process.current().device.type)
+
+    def check(self, processes: int) -> None:
+        if self.total_size == processes:
+            return
+        asked = " x ".join(self._describe(axis) for axis in self._active(*AXES)) or "A ParallelismConfig of ones"
+        layouts = "; ".join(
+            ", ".join(f"{axis}_size={size}" for axis, size in each.items()) or "no sizes"
+            for each in self._layouts_for(processes)
+        )
+        raise SettingError(
+            f"{asked} needs {self.total_size} process{'es' * (self.total_size > 1)}, but this run has {processes}. "
+            f"Launch with --num_processes {self.total_size}, or use sizes that fit: {layouts}."
+        )
+
+    def _active(self, *axes: str) -> list[str]:
+        return [axis for axis in axes if self.sizes[axis] > 1]
+
+    def _describe(self, axis: str) -> str:
+        value, source = self._sources[axis]
+        return f"{axis}_size={self.sizes[axis]} ({source if value == self.sizes[axis] else 'set in code'})"
+
+    def _layouts_for(self, processes: int) -> list[dict[str, int]]:
+        """Layouts that fit, those that change the fewest sizes first."""
+        axes = [axis for axis in AXES if self.sizes[axis] > 1 or axis == "dp_shard"]
+        partial: list[tuple[dict[str, int], int]] = [({}, processes)]
+        for axis in axes:
+            partial = [
+                (layout | {axis: size}, rest // size)
+                for layout, rest in partial
+                for size in range(1, rest + 1)
+                if rest % size == 0
+            ]
+        fitting = [layout for layout, rest in partial if rest == 1]
+        fitting.sort(key=lambda each: (sum(each[axis] != self.sizes[axis] for axis in axes), -each["dp_shard"]))
+        return [{axis: size for axis, size in each.items() if size > 1} for each in fitting[:_SUGGESTIONS]]
+
+
+def layout_from_settings() -> ParallelismConfig | None:
+    is_asked = settings.USE_PARALLELISM_CONFIG.resolve().value or any(
+        each.resolve().value > 1 for each in settings.SIZES
+    )
+    return ParallelismConfig() if is_asked else None

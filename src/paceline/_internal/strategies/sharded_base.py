@@ -1,0 +1,61 @@
+"""What FSDP and DeepSpeed have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline._internal.core.enums import DDPCommunicationHookType
+from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.precision.policy import Precision
+from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.runtime.process import Process
+from paceline._internal.strategies.base import Strategy, StrategyOptions
+from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs
+
+
+def share_copies(tensors: Iterable[torch.Tensor], group: Group) -> None:
+    """Give every process the first one's values of the tensors that all hold whole, as DDP does."""
+    for tensor in tensors if group.size > 1 else ():
+        if (
+            type(tensor.data) is torch.Tensor
+            and tensor.layout == torch.strided
+            and tensor.numel()
+            and not tensor.is_meta
+        ):
+            arrived = group.broadcast(tensor.data.contiguous())
+            if not tensor.is_contiguous():
+                tensor.data = arrived
+
+
+class Partitioned(Strategy):
+    """No process holds all of the training state, so all must take part in every step."""
+
+    keeps_gradients_local = False
+
+    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+        super().__init__(process, precision, options)
+        handler = options.handler(DistributedDataParallelKwargs)
+        if handler is not None and {handler.comm_hook, handler.comm_wrapper} != {DDPCommunicationHookType.NO}:
+            raise SettingError("comm_hook compresses DDP's gradients, and a sharded run has no DDP. Remove it.")
+
+    def refresh_precision(self, model: nn.Module) -> None:
+        if self.precision.fp8_backend is None:  # Layers cannot be converted once their weights are split.
+            super().refresh_precision(model)
+
+    def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
+        raise UnsupportedError(
+            "join_uneven_inputs lets a process stop early, and a sharded model needs all of them. "
+            "Leave even_batches on, or set global_batch_size."
+        )
+
+    @staticmethod
+    def _strictness(options: Mapping[str, Any]) -> bool:
+        unknown = [name for name, value in options.items() if name != "strict" and value]
+        if unknown:
+            raise UnsupportedError(f"A sharded model is loaded in place, so {unknown[0]} cannot be used. Remove it.")
+        return bool(options.get("strict", True))

@@ -1,0 +1,76 @@
+"""Recognising and removing the wrappers around a model."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from paceline._internal.precision.autocast import remove_autocast
+
+_COMPILED = "_orig_mod"
+# Looked up only among modules that are loaded: nothing else can have made an instance.
+_PARALLEL_WRAPPERS = (
+    ("torch.nn.parallel", "DistributedDataParallel"),
+    ("torch.nn.parallel", "DataParallel"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"),
+    ("deepspeed", "DeepSpeedEngine"),
+)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """Whether this is the result of `torch.compile`."""
+    return _is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule")
+
+
+def has_fsdp1(model: nn.Module) -> bool:
+    """Whether any part of the model is wrapped in the first version of FSDP."""
+    return any(_is_instance(each, "torch.distributed.fsdp", "FullyShardedDataParallel") for each in model.modules())
+
+
+def is_peft_model(model: nn.Module) -> bool:
+    """Whether this is a PEFT model, wrapped or not."""
+    return _is_instance(extract_model_from_parallel(model, keep_torch_compile=False), "peft.peft_model", "PeftModel")
+
+
+def extract_model_from_parallel(
+    model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True, recursive: bool = False
+) -> nn.Module:
+    """The model inside its distributed wrappers. The wrapped model goes on working as before.
+
+    Args:
+        keep_fp32_wrapper: False to also remove autocast from its forward, in place.
+        keep_torch_compile: False to also look inside `torch.compile`.
+        recursive: Also replace wrapped submodules, in place.
+    """
+    bare, compiled = model, None
+    while True:
+        if not keep_fp32_wrapper:
+            remove_autocast(bare)
+        if is_compiled_module(bare):
+            compiled, bare = bare, bare.get_submodule(_COMPILED)
+        elif any(_is_instance(bare, *wrapper) for wrapper in _PARALLEL_WRAPPERS):
+            bare = bare.get_submodule("module")
+        else:
+            break
+    if recursive:
+        for name, child in bare.named_children():
+            setattr(bare, name, extract_model_from_parallel(child, keep_fp32_wrapper, keep_torch_compile, True))
+    if compiled is None or not keep_torch_compile:
+        return bare
+    return compiled if compiled.get_submodule(_COMPILED) is bare else type(compiled)(bare, compiled.dynamo_ctx)
+
+
+def without_compile_prefix(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict with the names that the uncompiled model has."""
+    if isinstance(state, dict) and not any(f"{_COMPILED}." in name for name in state):
+        return copy.copy(state)
+    return {name.replace(f"{_COMPILED}.", ""): value for name, value in state.items()}

@@ -1,0 +1,90 @@
+"""Telling the user when XLA compiles, and why."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from paceline._internal.core.nested import tensors_in
+from paceline._internal.data.iteration import Pass
+from paceline._internal.runtime import process, xla
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    loader: str
+    shapes: Shapes
+    is_short_end: bool
+    compilations_before: int
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.shapes))
+
+
+class CompilationWatch:
+    def __init__(self) -> None:
+        self._has_announced = False
+        self._warnings = process.Warnings()
+        self._loader_numbers: dict[int, int] = {}
+        self._first_batches: dict[str, _Batch] = {}
+        self._known_shapes: set[Shapes] = set()
+        self._under_way: dict[Pass, _Batch] = {}
+
+    def announce(self) -> None:
+        if not self._has_announced and process.place().rank == 0:
+            print(
+                "paceline: XLA compiles the first steps, so they are slow. Each new batch shape compiles again, so a "
+                "short last batch is padded with repeats, which gather_for_metrics removes.",
+                file=sys.stderr,
+            )
+        self._has_announced = True
+
+    def batch_begins(self, current: Pass, batch: Any) -> None:
+        self.announce()
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(batch))
+        is_short = current.ticket.size < (current.loader.feed.dealer.batch_size or 0)
+        self._under_way[current] = _Batch(self._name(current), shapes, is_short, xla.count_compilations())
+
+    def batch_ends(self, current: Pass) -> None:
+        batch = self._under_way.pop(current, None)
+        if batch is None:
+            return
+        self._note_padding(current, batch)
+        own_first = self._first_batches.setdefault(batch.loader, batch)
+        earlier = next(iter(self._first_batches.values())) if own_first is batch else own_first
+        is_new = earlier is not batch and batch.shapes not in self._known_shapes
+        self._known_shapes.add(batch.shapes)
+        if is_new and xla.count_compilations() > batch.compilations_before:
+            source = "its first" if earlier is own_first else f"that of {earlier.loader}"
+            self._warnings.once(
+                f"{batch.loader} after {source}",
+                f"XLA compiled again: a batch of {batch.loader} has shapes {batch}, and {source} had {earlier}. "
+                + _cure(batch, earlier),
+                every_process=True,
+            )
+
+    def _note_padding(self, current: Pass, batch: _Batch) -> None:
+        ticket = current.ticket
+        if current.trained and ticket.real < ticket.size and current.loader.feed.dealer.num_processes == 1:
+            self._warnings.once(
+                "padding in the loss",
+                f"The last batch of {batch.loader} was padded from {ticket.real} to {ticket.size} samples for XLA, "
+                "and the repeats count in the loss. To train on each sample once, at the price of one more "
+                "compilation, set even_batches=False or global_batch_size.",
+            )
+
+    def _name(self, current: Pass) -> str:
+        loader = current.loader
+        number = self._loader_numbers.setdefault(id(loader.progress), len(self._loader_numbers) + 1)
+        return f"loader {number} (over {type(loader.dataset).__name__})"
+
+
+def _cure(batch: _Batch, earlier: _Batch) -> str:
+    if [shape[1:] for shape in batch.shapes] != [shape[1:] for shape in earlier.shapes]:
+        return "Pad samples to one length, as with padding='max_length', or to a few, as with pad_to_multiple_of."
+    if batch.is_short_end:
+        return "This short batch cannot be padded. It compiles only once; drop_last=True leaves it out."
+    return "Give all batches, of all loaders, one batch size."

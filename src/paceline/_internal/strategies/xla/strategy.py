@@ -1,0 +1,137 @@
+"""XLA: every process holds the whole model on one device, and work is recorded as graphs that are compiled."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from paceline._internal.core.enums import DistributedType
+from paceline._internal.core.errors import UnsupportedError, UsageError
+from paceline._internal.data.iteration import Pass
+from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.optim.optimizer import AcceleratedOptimizer, Closure
+from paceline._internal.precision.policy import Precision
+from paceline._internal.runtime import xla
+from paceline._internal.runtime.process import Process
+from paceline._internal.strategies.base import Strategy, StrategyOptions
+from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs
+from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
+from paceline._internal.strategies.xla.recompilation_monitor import CompilationWatch
+from paceline._internal.strategies.xla.replicas import Replicas, move_model
+
+
+class XlaOptimizer(AcceleratedOptimizer):
+    """Averages the gradients that a closure makes. Gives its state on the CPU, so that a checkpoint loads anywhere."""
+
+    replicas: Replicas | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"replicas": None}
+
+    def plain_step(self, closure: Closure | None) -> Any:
+        replicas = self.replicas
+        if closure is None or replicas is None:
+            return super().plain_step(closure)
+
+        def averaging() -> Any:
+            loss = closure()
+            replicas.catch_up()
+            return loss
+
+        return super().plain_step(averaging)
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = xla.on_host(super().state_dict())
+        return state
+
+
+class Xla(Strategy):
+    distributed_type = DistributedType.XLA
+
+    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+        super().__init__(process, precision, options)
+        _refuse_unsupported(precision, options)
+        self._replicas = Replicas(process.world)
+        self._watch = CompilationWatch()
+
+    def prepare_model(
+        self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
+    ) -> nn.Module:
+        if not evaluation_mode:
+            self._replicas.equalise(model)
+        if place:
+            move_model(model, self.process.device, optimizers)
+        if not evaluation_mode:
+            self._replicas.follow(model)
+        self._watch.announce()
+        return super().prepare_model(model, optimizers, False, evaluation_mode)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
+        prepared = XlaOptimizer(optimizer, place)
+        prepared.replicas = self._replicas
+        return prepared
+
+    def adapt_loader(self, loader: PreparedLoader) -> None:
+        loader.feed.dealer.pads_alone = True
+        if loader.device is not None:
+            loader.preload = functools.partial(xla.upload, device=loader.device)
+
+    def batch_begins(self, current: Pass, batch: Any) -> None:
+        xla.sync()
+        self._watch.batch_begins(current, batch)
+
+    def batch_ends(self, current: Pass) -> None:
+        xla.sync()
+        self._watch.batch_ends(current)
+
+    def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
+        loss.backward(**kwargs)
+        if is_last:
+            self._replicas.average_gradients()
+
+    def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
+        if self.process.world.size > 1:
+            raise UnsupportedError("join_uneven_inputs needs DDP, which XLA does not use. Remove it: loaders pad.")
+        return super().join(joinables)
+
+    def before_step(self, optimizer: AcceleratedOptimizer) -> None:
+        if self._replicas.holds_stale_copies(optimizer.parameters()):
+            raise UsageError(
+                "The optimizer holds parameters that are not the model's: model.to(device) makes new ones on XLA. "
+                "Leave the move to prepare(), or make the optimizer after it."
+            )
+        self._replicas.catch_up()
+
+    def after_step(self) -> None:
+        xla.sync()
+
+    def clip_grad_norm(self, parameters: list[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
+        self._replicas.catch_up()
+        return super().clip_grad_norm(parameters, max_norm, norm_type)
+
+    def clip_grad_value(self, parameters: list[torch.Tensor], clip_value: float) -> None:
+        self._replicas.catch_up()
+        super().clip_grad_value(parameters, clip_value)
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        return without_compile_prefix(xla.state_dict_on_host(extract_model_from_parallel(model)))
+
+
+def _refuse_unsupported(precision: Precision, options: StrategyOptions) -> None:
+    if precision.mode not in ("no", "bf16"):
+        raise UnsupportedError(f"mixed_precision={precision.mode!r} does not run on XLA. Use bf16.")
+    ddp_options = options.handler(DistributedDataParallelKwargs)
+    others = {
+        "DeepSpeed": options.deepspeed_plugin is not None,
+        "FSDP": options.fsdp_plugin is not None,
+        "parallelism_config": options.parallelism_config is not None,
+        "A communication hook": ddp_options is not None and ddp_options.compresses(),
+    }
+    for name, is_chosen in others.items():
+        if is_chosen:
+            raise UnsupportedError(f"{name} does not run on XLA, where each chip holds the whole model. Remove it.")

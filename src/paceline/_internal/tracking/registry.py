@@ -1,0 +1,71 @@
+"""From `log_with` to trackers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paceline._internal.core.errors import SettingError, suggestion
+from paceline._internal.core.packages import is_installed
+from paceline._internal.runtime.process import warn
+from paceline._internal.tracking import hosted, local
+from paceline._internal.tracking.base import GeneralTracker, LibraryTracker
+
+Choice = GeneralTracker | type[GeneralTracker]
+
+_BY_NAME: dict[str, type[GeneralTracker]] = {
+    each.name: each
+    for module in (local, hosted)
+    for each in vars(module).values()
+    if isinstance(each, type) and issubclass(each, LibraryTracker) and hasattr(each, "name")
+}
+
+
+def register_tracker_class(tracker_class: type[GeneralTracker]) -> None:
+    """Let `log_with` name a tracker of your own.
+
+    It is built with the project's name, then the logging folder if it requires one, then its `init_kwargs`.
+    """
+    is_tracker = isinstance(tracker_class, type) and issubclass(tracker_class, GeneralTracker)
+    name = getattr(tracker_class, "name", None)
+    if not (is_tracker and name and isinstance(name, str) and hasattr(tracker_class, "requires_logging_directory")):
+        raise SettingError(
+            f"{tracker_class!r} must derive from GeneralTracker, with the class attributes name and "
+            "requires_logging_directory."
+        )
+    _BY_NAME[name] = tracker_class
+
+
+def known_names() -> list[str]:
+    return list(_BY_NAME)
+
+
+def choose_trackers(log_with: Any, has_logging_dir: bool) -> list[Choice]:
+    entries = list(log_with) if isinstance(log_with, (list, tuple, set)) else [log_with] if log_with else []
+    chosen: list[Choice] = []
+    for entry in entries:
+        if isinstance(entry, GeneralTracker):
+            chosen.append(entry)
+        elif str(entry).lower() == "all":
+            usable = (each for each in _BY_NAME.values() if has_logging_dir or not each.requires_logging_directory)
+            chosen += [each for each in usable if _is_available(each)]
+        elif str(entry).lower() != "none":
+            chosen += _named(str(entry), has_logging_dir)
+    return list(dict.fromkeys(chosen))
+
+
+def _named(name: str, has_logging_dir: bool) -> list[Choice]:
+    kind = _BY_NAME.get(name) or _BY_NAME.get(name.lower())
+    if kind is None:
+        raise SettingError(
+            f"log_with has {name!r}, but the trackers are: all, {', '.join(_BY_NAME)}.{suggestion(name, _BY_NAME)}"
+        )
+    if issubclass(kind, LibraryTracker) and not _is_available(kind):
+        warn(f"Nothing will be logged to {name}, because it is not installed. Run: pip install {kind.package}")
+        return []
+    if kind.requires_logging_directory and not has_logging_dir:
+        raise SettingError(f"The {name} tracker writes files, and has no folder. Pass Accelerator(project_dir=...).")
+    return [kind]
+
+
+def _is_available(kind: type[GeneralTracker]) -> bool:
+    return not issubclass(kind, LibraryTracker) or is_installed(kind.module)

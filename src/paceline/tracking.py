@@ -1,0 +1,34 @@
+"""Experiment trackers."""
+
+from paceline._internal.tracking.base import GeneralTracker, on_main_process
+from paceline._internal.tracking.hosted import (
+    ClearMLTracker,
+    CometMLTracker,
+    SwanLabTracker,
+    TrackioTracker,
+    WandBTracker,
+)
+from paceline._internal.tracking.local import (
+    AimTracker,
+    DVCLiveTracker,
+    JSONLinesTracker,
+    MLflowTracker,
+    TensorBoardTracker,
+)
+from paceline._internal.tracking.registry import register_tracker_class
+
+__all__ = [
+    "AimTracker",
+    "ClearMLTracker",
+    "CometMLTracker",
+    "DVCLiveTracker",
+    "GeneralTracker",
+    "JSONLinesTracker",
+    "MLflowTracker",
+    "SwanLabTracker",
+    "TensorBoardTracker",
+    "TrackioTracker",
+    "WandBTracker",
+    "on_main_process",
+    "register_tracker_class",
+]

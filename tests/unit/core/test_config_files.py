@@ -1,0 +1,192 @@
+"""Config files as Accelerate has written them, and as people type them."""
+
+import importlib.resources
+import json
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paceline._internal.core.config_file import default_config_path, load_config_from_file, write_config
+from paceline._internal.core.errors import SettingError, UnsupportedError
+from tests.support.launching import plan
+
+pytestmark = pytest.mark.usefixtures("own_home")
+
+SAMPLE = "distributed_type: MULTI_CPU\nnum_processes: 2\nfsdp_config:\n  fsdp_version: 2\n"
+MEANT = {"distributed_type": "MULTI_CPU", "num_processes": 2, "fsdp_config": {"fsdp_version": 2}}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config_from_file(tmp_path / "c.yaml").to_dict()
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("mixed_precision: no", {"mixed_precision": "no"}),
+        ("mixed_precision: false", {"mixed_precision": "no"}),
+        ("mixed_precision: \u201cBF16\u201d", {"mixed_precision": "bf16"}),
+        ("distributed_type: multi_cpu", {"distributed_type": "MULTI_CPU"}),
+        ("distributed_type: NO", {"distributed_type": "NO"}),
+        ('num_processes: "2"', {"num_processes": 2}),
+        ("Num-Processes:\t010", {"num_processes": 10}),
+        ("num_processes: -1\ngpu_ids: ''\nfsdp_config:\nfp8_config: {}", {}),
+        ("gpu_ids: 0", {"gpu_ids": "0"}),
+        ("gpu_ids: [0, 2]", {"gpu_ids": "0,2"}),
+        ("gpu_ids: '[all]'", {"gpu_ids": "all"}),
+        ('debug: "false"', {"debug": False}),
+        ("use_cpu: yes", {"use_cpu": True}),
+        ("num_machines: 1:4", {"num_machines": "1:4"}),
+        ("fp8_config: {override_linear_precision: false}", {}),
+        (
+            "distributed_type: TP\ntp_config: {tp_size: 2}",
+            {"distributed_type": "MULTI_GPU", "parallelism_config": {"parallelism_config_tp_size": 2}},
+        ),
+        ("fp16: true", {"mixed_precision": "fp16"}),
+        (
+            "num_machines: &n 2\nnum_processes: *n\n<<: {debug: on}",
+            {"num_machines": 2, "num_processes": 2, "debug": True},
+        ),
+        (json.dumps({"log_dir": "\U0001f600"}), {"log_dir": "\U0001f600"}),
+    ],
+)
+def test_values_are_read_as_meant(load, text, meant):
+    assert load(text) == meant
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(SAMPLE.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-8-sig")),
+        json.dumps(MEANT, indent="\t").encode("utf-8-sig"),
+        json.dumps(MEANT, separators=(",", ":")).encode("utf-16"),
+        SAMPLE.replace("\n", "\r\n"),
+        f"```yaml\n{SAMPLE}```\n",
+        "// A comment: see below\n" + json.dumps(MEANT),
+        SAMPLE.replace("  ", "\t"),
+        SAMPLE.replace(" ", "\u00a0"),
+        f"# caf\xe9\n---\n{SAMPLE}---\n".encode("cp1252"),
+    ],
+)
+def test_encodings_and_white_space_make_no_difference(load, data):
+    assert load(data) == MEANT
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("debug: true\nnum_proceses: 2", "line 2: there is no setting num_proceses. Did you mean num_processes?"),
+        (
+            "fsdp_config:\n  fsdp_verison: 2",
+            "line 2: there is no setting fsdp_config.fsdp_verison. Did you mean fsdp_version?",
+        ),
+        ("fsdp_confg:\n  fsdp_version: 2", "line 1: there is no setting fsdp_confg. Did you mean fsdp_config?"),
+        ("zero_stage: 2", "Did you mean zero_stage, under deepspeed_config?"),
+        ("fsdp_config:\n  num_processes: 2", "Did you mean num_processes, at the top level?"),
+        ("fp8_config:\n  zzz: 2", "The keys of fp8_config are backend, "),
+        ("debug: true\n\ndebug: false", "line 3: debug is already set on line 1"),
+        ('{"debug": true,\n"debug": false}', "line 2: debug is already set on line 1"),
+        ("cpu: true\nuse_cpu: false", "line 2: use_cpu is already set on line 1"),
+        ("fp16: true\nmixed_precision: bf16", "line 1: fp16 contradicts mixed_precision on line 2"),
+        ("", "line 1: the file is empty"),
+        ("# nothing\n", "line 1: the file is empty"),
+        ("num_processes:2", "line 1: expected lines such as"),
+        ("debug: true\n  num_processes: 2", "line 2: mapping values are not allowed here. Check the indentation"),
+        ("debug: true\n---\ndebug: false", "line 3: a second document"),
+        ("fsdp_config: 2", "line 1: fsdp_config is a section"),
+        ("\nmixed_precision: bf61", "line 2), but it must be one of no, fp8, fp16, bf16 (nearest: bf16)"),
+        ("num_processes: true", "line 1), but it must be a whole number"),
+        ("debug: !!python/object/apply:os.getcwd []", "line 1: the tag"),
+        (b"log_dir: caf\xe9", "line 1: this value is not valid UTF-8"),
+        (b"PK\x03\x04", "line 1: this is not text"),
+        ("a: " + "[" * 30000, "at most 8 levels of nesting"),
+        ("a: &a [*a]", "8 levels at most"),
+        ("a: &a 1\nb: [" + "*a," * 40 + "]", "at most 32 aliases"),
+        (f"a: &a [{'1,' * 30}]\nb: &b [{'*a,' * 15}]\nc: [{'*b,' * 15}]", "may expand to 2000 values"),
+        ("#" * 70000, "over 64 KiB"),
+    ],
+    ids=lambda text: ascii(text[:30]),
+)
+def test_a_faulty_file_is_refused_with_its_name_line_and_cause(load, text, message):
+    with pytest.raises(SettingError) as refusal:
+        load(text)
+    assert "c.yaml" in str(refusal.value) and message in str(refusal.value)
+
+
+PIECES = [
+    *SAMPLE.split(),
+    *"\n\n  :-[]{},'\"#&*!|>?%\\",
+    "&a",
+    "*a",
+    "<<",
+    "!!map",
+    "!!int",
+    "gpu_ids: ",
+    "fp16: ",
+    "\\U",
+]
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=12))
+def test_no_file_gives_a_raw_exception(tmp_path_factory, pieces):
+    path = tmp_path_factory.getbasetemp() / "fuzz.yaml"
+    path.write_text("".join(pieces))
+    try:
+        assert isinstance(load_config_from_file(path).to_dict(), dict)
+    except SettingError as error:
+        assert "fuzz.yaml" in str(error)
+
+
+def test_the_keys_of_old_versions_get_their_present_names(load):
+    old = {
+        "compute_environment": "LOCAL_MACHINE",
+        "command_file": None,
+        "deepspeed_config": {},
+        "distributed_type": "FSDP",
+        "downcast_bf16": "no",
+        "dynamo_backend": "INDUCTOR",
+        "fsdp_config": {
+            "fsdp_backward_prefetch_policy": "BACKWARD_PRE",
+            "min_num_params": 2000,
+            "sharding_strategy": 1,
+        },
+        "ipex_config": {"ipex": False},
+        "main_process_ip": None,
+        "megatron_lm_config": {},
+        "tpu_name": None,
+    }
+    content = load(yaml.safe_dump(old))
+    assert content["dynamo_config"] == {"dynamo_backend": "INDUCTOR"}
+    assert content["fsdp_config"] == {
+        "fsdp_backward_prefetch": "BACKWARD_PRE",
+        "fsdp_min_num_params": 2000,
+        "fsdp_sharding_strategy": "FULL_SHARD",
+    }
+    assert "ipex_config" not in content
+
+
+def test_every_config_file_that_trl_ships_can_be_launched():
+    files = [
+        file for file in (importlib.resources.files("trl") / "accelerate_configs").iterdir() if ".yaml" in file.name
+    ]
+    jobs = {file.name: plan("--config_file", file, "--cpu", __file__) for file in files}
+    assert jobs["fsdp2.yaml"].environment["ACCELERATE_USE_FSDP"] == "true"
+    assert jobs["zero3.yaml"].environment["ACCELERATE_DEEPSPEED_ZERO_STAGE"] == "3"
+    assert (jobs["multi_gpu.yaml"].processes, jobs["single_gpu.yaml"].processes) == (8, 1)
+
+
+@pytest.mark.parametrize("kind", ["MEGATRON_LM", "MULTI_GPU"])
+def test_files_for_megatron_are_read_and_launching_is_refused(kind):
+    content = {"distributed_type": kind, "megatron_lm_config": {"megatron_lm_tp_degree": 2}}
+    write_config(content, default_config_path())
+    assert load_config_from_file(None).to_dict() == content
+    with pytest.raises(UnsupportedError, match="ParallelismConfig"):
+        plan(__file__)

@@ -1,0 +1,82 @@
+"""Properties of dealing, for any number of processes, played in one."""
+
+import math
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import BatchSampler
+
+from paceline._internal.data.samplers import BatchSamplerShard
+from paceline._internal.data.sharding import pieces_of
+
+seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+world_sizes = st.one_of(st.integers(1, 9), st.sampled_from([64, 1000, 1024]))
+
+
+def deal(sampler, processes, step_samples=None, **options):
+    """For each rank, its deals."""
+    shard = BatchSamplerShard(sampler, processes, 0, **options)
+    shard.step_samples, shard.pads = step_samples, step_samples is None
+    rounds = list(shard.rounds(pieces_of(sampler)))
+    hands = [[each.deal(rank, processes) for each in rounds] for rank in range(processes)]
+    return shard, hands
+
+
+def real_samples(deals):
+    return [index for ticket, indices in deals for index in indices[: ticket.real]]
+
+
+@seeded
+@given(st.integers(0, 200), st.integers(1, 7), st.integers(1, 40), world_sizes)
+def test_a_step_takes_the_next_samples_once_each(size, batch_size, batches_per_step, processes):
+    step_samples = batch_size * batches_per_step
+    shard, hands = deal(BatchSampler(range(size), batch_size, False), processes, step_samples)
+    assert {len(hand) for hand in hands} == {len(shard)}
+    steps, current = [], []
+    for deals in zip(*hands, strict=True):
+        (step,) = {ticket.step for ticket, _ in deals}
+        assert all(ticket.real == (0 if ticket.filler else len(indices)) and indices for ticket, indices in deals)
+        current += real_samples(deals)
+        if step.is_ending:
+            assert step.samples == len(current)
+            steps.append(current)
+            current = []
+    assert steps == list(BatchSampler(range(size), step_samples, False))
+
+
+@seeded
+@given(st.lists(st.integers(1, 9), max_size=40), st.integers(1, 50), world_sizes)
+def test_steps_of_ragged_batches_do_not_depend_on_the_processes(sizes, step_samples, processes):
+    batches = [list(range(sum(sizes[:index]), sum(sizes[: index + 1]))) for index in range(len(sizes))]
+
+    def steps(processes):
+        rounds = list(zip(*deal(batches, processes, step_samples)[1], strict=True))
+        assert [index for deals in rounds for index in real_samples(deals)] == list(range(sum(sizes)))
+        return [deals[0][0].step.samples for deals in rounds if deals[0][0].step.is_ending]
+
+    assert steps(processes) == steps(1)
+    assert all(samples >= step_samples for samples in steps(1)[:-1])
+
+
+@seeded
+@given(st.integers(0, 100), st.integers(1, 4), st.integers(1, 9), st.booleans(), st.booleans(), st.booleans())
+def test_without_steps_the_real_samples_are_the_data_set_in_order(size, batch_size, processes, split, even, drop_last):
+    batch_size *= processes if split else 1
+    sampler = BatchSampler(range(size), batch_size, drop_last)
+    _, hands = deal(sampler, processes, split_batches=split, even_batches=even)
+    round_size = batch_size * (1 if split else processes)
+    expected = math.floor(size / round_size) * round_size if drop_last else size
+    assert [index for deals in zip(*hands, strict=True) for index in real_samples(deals)] == list(range(expected))
+    for rank in range(processes):
+        shard = BatchSamplerShard(sampler, processes, rank, split, even)
+        assert len(shard) == len(list(shard))
+        if even and processes > 1:
+            assert {len(batch) for batch in shard} <= {round_size // processes}
+
+
+def test_a_short_batch_in_the_middle_loses_nothing():
+    class Grouped(list):
+        batch_size = 2
+
+    _, hands = deal(Grouped([[0, 1], [2], [3, 4], [5, 6], [7, 8]]), 2)
+    assert [[indices for _, indices in hand] for hand in hands] == [[[0, 1], [3, 4], [7, 8]], [[2], [5, 6], [0, 1]]]
