@@ -44,7 +44,7 @@ def measure(arguments):
     from paceline._internal.runtime import process
     from paceline._internal.runtime.distributed import init_process_group
     from paceline._internal.runtime.watchdog import collective_log
-    from paceline._internal.runtime.watchdog.watchdog import stop_watch
+    from paceline._internal.runtime.watchdog.watchdog import stop_watchdog
 
     accelerator = Accelerator(cpu=True)
     step, world = make_step(accelerator), process.current().world
@@ -52,13 +52,13 @@ def measure(arguments):
         step()
     times, thread_seconds, collectives = {"off": [], "on": []}, 0.0, 0
     for _ in range(arguments.rounds):
-        stop_watch()
+        stop_watchdog()
         times["off"] += [step() for _ in range(arguments.steps)]
         init_process_group.watch_existing_group(process.place(), process.current().device)
         times["on"] += [step() for _ in range(arguments.steps)]
         thread_seconds += cpu_time_of_watch()
         collectives += sum(operations[-1][0] for operations in collective_log.recent_operations().values())
-    stop_watch()
+    stop_watchdog()
 
     def keep_books():
         with world._entering("exchange"):

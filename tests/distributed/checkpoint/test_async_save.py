@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from paceline import CheckpointError, ProjectConfiguration
-from paceline._internal.checkpoint.staging import Snapshots
+from paceline._internal.checkpoint.staging import Stager
 from tests.support.checkpoints import Job, Net, assert_same, draws, leftovers
 from tests.support.harness import Cases, paceline, paceline_warnings, run
 
@@ -84,7 +84,7 @@ def test_an_error_surfaces_once_and_on_every_process(folder):
 
 
 def test_copies_reuse_one_set_of_buffers_and_keep_ties():
-    snapshots, weight = Snapshots(), torch.ones(3, 2)
+    snapshots, weight = Stager(), torch.ones(3, 2)
     state = {"a": weight, "b": weight.detach(), "rest": [torch.zeros(2), {"count": [1]}]}
     first = snapshots.take(state)
     weight += 1

@@ -8,7 +8,7 @@ from paceline._internal.cli.main import main
 from paceline._internal.core.config_file import default_config_path, write_config
 from paceline._internal.core.errors import SettingError
 from paceline._internal.launch import hardware
-from paceline._internal.runtime.environments.detect import Place, detect_place, detect_task, first_slurm_host
+from paceline._internal.runtime.environments.detect import RankInfo, detect_rank, detect_task, first_slurm_host
 from tests.support.harness import run
 from tests.support.launching import plan
 
@@ -196,9 +196,9 @@ def test_one_slurm_task_per_machine_makes_a_job_of_several_machines(slurm, four_
 
 def test_several_slurm_tasks_per_machine_are_the_ranks(slurm, monkeypatch):
     slurm(tasks=7, machines=3, rank=3, layout="3,2(x2)")
-    assert detect_place() == Place(3, 7, 0, launched=True) and detect_task().local_size == 2
+    assert detect_rank() == RankInfo(3, 7, 0, launched=True) and detect_task().local_size == 2
     assert plan("--cpu", __file__).started_by == "srun"
     with pytest.raises(SettingError, match="ntasks-per-node=1"):
         plan("--cpu", "--num_processes", 2, __file__)
     monkeypatch.setenv("SLURM_PTY_PORT", "1")
-    assert detect_place() == Place()
+    assert detect_rank() == RankInfo()

@@ -122,9 +122,9 @@ def exits_with_its_sockets_open():
             time.sleep(0.2)
         os._exit(0)
     else:
-        from paceline._internal.runtime.watchdog.watchdog import stop_watch
+        from paceline._internal.runtime.watchdog.watchdog import stop_watchdog
 
-        stop_watch()
+        stop_watchdog()
         os._exit(0)
 
 

@@ -68,7 +68,7 @@ def test_a_large_object_is_not_copied_again_for_each_process():
 def test_bookkeeping_stays_off_the_device_where_one_channel_carries_both():
     """As under gloo or MPI with GPUs. The meta device plays the GPU, and would lose what is put on it."""
     group = dataclasses.replace(process.current().world, device=torch.device("meta"))
-    assert group.exchange("ranks", group.rank) == [0, 1]
+    assert group.all_gather_object("ranks", group.rank) == [0, 1]
     voters = group.around(torch.distributed.new_group(), group.device)
     assert Attempt(voters, lambda error: False, "").run(lambda: "voted") == "voted"
 

@@ -8,22 +8,22 @@ from torch.distributed import HashStore
 
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings.stalls import recorder_variables
-from paceline._internal.runtime.distributed.startup_barrier import RollCall
-from paceline._internal.runtime.environments.detect import Place, detect_place
+from paceline._internal.runtime.distributed.startup_barrier import StartupBarrier
+from paceline._internal.runtime.environments.detect import RankInfo, detect_rank
 from paceline._internal.runtime.watchdog import flight_recorder, stack_sampler
-from paceline._internal.runtime.watchdog.watchdog import Watch
+from paceline._internal.runtime.watchdog.watchdog import Watchdog
 
 pytestmark = pytest.mark.usefixtures("own_home")
 
 
 def test_a_roll_call_counts_nobody_from_an_earlier_attempt():
     store, names = HashStore(), set()
-    RollCall(store, Place(0, 3))
-    assert not RollCall(store, Place(1, 3)).is_complete()  # These two die while rank 2 is missing.
+    StartupBarrier(store, RankInfo(0, 3))
+    assert not StartupBarrier(store, RankInfo(1, 3)).is_complete()  # These two die while rank 2 is missing.
     for _ in range(2):
-        second, third = RollCall(store, Place(1, 3)), RollCall(store, Place(2, 3))
+        second, third = StartupBarrier(store, RankInfo(1, 3)), StartupBarrier(store, RankInfo(2, 3))
         assert not second.is_complete() and not third.is_complete()
-        first = RollCall(store, Place(0, 3))
+        first = StartupBarrier(store, RankInfo(0, 3))
         assert not second.is_complete() and not first.is_complete() and not third.is_complete()
         assert first.is_complete() and second.is_complete() and third.is_complete()
         assert first.name == second.name == third.name not in names
@@ -34,9 +34,9 @@ def test_mpi_processes_without_local_ranks_do_not_run_as_separate_jobs(monkeypat
     monkeypatch.setenv("PMI_SIZE", "4")
     monkeypatch.setenv("PMI_RANK", "1")
     with pytest.raises(SettingError, match="MPI has started 4 processes"):
-        detect_place()
+        detect_rank()
     monkeypatch.setenv("WORLD_SIZE", "1")
-    assert detect_place() == Place()
+    assert detect_rank() == RankInfo()
 
 
 def test_the_recorder_is_turned_on_unless_the_user_has_chosen(monkeypatch):
@@ -50,7 +50,7 @@ def test_the_watchs_threads_choose_the_ranks_own_gpu(monkeypatch):
     """With a double for CUDA."""
     chosen, device = [], torch.device("cuda", 3)
     monkeypatch.setattr(torch.cuda, "set_device", lambda each: chosen.append((threading.current_thread().name, each)))
-    Watch(Place(3, 4), device, lambda _: None, None).stop()
+    Watchdog(RankInfo(3, 4), device, lambda _: None, None).stop()
     assert chosen == [("paceline-stall-watch", device)] * 2
 
 
@@ -58,7 +58,7 @@ def test_a_wait_is_seen_on_a_channel_whose_collectives_had_finished_out_of_order
     """With a double for the recorder."""
     mark, stuck = flight_recorder.Mark("gloo", "0", 7), flight_recorder.Collective("0", 9, "gloo:all_reduce")
     monkeypatch.setattr(stack_sampler, "SECONDS_BEFORE_CHECK", 0)
-    looking = stack_sampler.Sensor(0)
+    looking = stack_sampler.StackSampler(0)
     for last_enqueued, unfinished in ((8, None), (9, stuck)):
         monkeypatch.setattr(flight_recorder, "unfinished_channels", lambda number=last_enqueued: {mark: number})
         monkeypatch.setattr(flight_recorder, "oldest_unfinished", lambda *_, found=unfinished: found)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from paceline import Accelerator
 from paceline._internal.core.errors import SettingError
 from paceline._internal.runtime.environments import sagemaker
-from paceline._internal.runtime.environments.detect import Place, detect_place, detect_task
+from paceline._internal.runtime.environments.detect import RankInfo, detect_rank, detect_task
 from tests.support.harness import free_port, paceline_warnings, run
 
 TOOLKIT = Path(sys.prefix) / "sagemaker-training"
@@ -88,10 +88,10 @@ def test_a_job_that_leaves_no_model_is_told_so(cloud):
 def test_ranks_come_from_the_hosts(monkeypatch):
     monkeypatch.setenv("SM_HOSTS", '["algo-1","algo-2","algo-3"]')
     monkeypatch.setenv("SM_CURRENT_HOST", "algo-3")
-    assert (detect_place(), detect_task().address) == (Place(2, 3, 0, launched=True), "algo-1")
+    assert (detect_rank(), detect_task().address) == (RankInfo(2, 3, 0, launched=True), "algo-1")
     monkeypatch.setenv("SM_HOSTS", "algo-3")
     with pytest.raises(SettingError, match="JSON list"):
-        detect_place()
+        detect_rank()
 
 
 def test_model_dir_and_the_warning_about_other_folders(tmp_path, monkeypatch):

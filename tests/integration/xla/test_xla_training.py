@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from paceline import Accelerator, DataLoaderConfiguration, DistributedType, PartialState
 from paceline._internal.core.errors import UnsupportedError, UsageError
 from paceline._internal.runtime import xla
-from paceline._internal.strategies.xla.replicas import Replicas
+from paceline._internal.strategies.xla.replicas import XlaReplicas
 from paceline.utils import set_seed, synchronize_rng_state
 from tests.support.harness import Cases, paceline_warnings
 
@@ -79,7 +79,9 @@ def test_training_gives_plain_weights_and_stops_compiling():
     model, optimizer, loader = prepared(accelerator, 24, 4 // accelerator.num_processes, model)
     assert model.head.weight is model.embed.weight
     counts = []
-    with mock.patch.object(Replicas, "average_gradients", autospec=True, side_effect=Replicas.average_gradients) as spy:
+    with mock.patch.object(
+        XlaReplicas, "average_gradients", autospec=True, side_effect=XlaReplicas.average_gradients
+    ) as spy:
         for _ in range(3):
             train_epoch(accelerator, model, optimizer, loader)
             counts.append(xla.count_compilations())

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paceline._internal.accelerator.checkpointing import Checkpointing
-from paceline._internal.accelerator.collectives import Communicating
+from paceline._internal.accelerator.collectives import Collectives
 from paceline._internal.accelerator.parallelism import Parallelism
 from paceline._internal.accelerator.preparing import Preparing
 from paceline._internal.accelerator.state import AcceleratorState, GradientState
 from paceline._internal.accelerator.stepping import Stepping
 from paceline._internal.accelerator.tracking import Tracking
-from paceline._internal.checkpoint.dataloader_state import Start
+from paceline._internal.checkpoint.dataloader_state import ResumePoint
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.kwargs_handlers import (
@@ -28,8 +28,8 @@ from paceline._internal.core.kwargs_handlers import (
 )
 from paceline._internal.core.settings import Resolved, conflict
 from paceline._internal.core.settings import training as settings
-from paceline._internal.loop.callbacks.check_recorder import Recorder, is_recording, save_nothing
-from paceline._internal.loop.coordinator import TrainingLoop
+from paceline._internal.loop.callbacks.check_recorder import CheckRecorder, is_recording, save_nothing
+from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import process
 from paceline._internal.runtime.environments import sagemaker
@@ -47,7 +47,7 @@ _ONE = _Default(1)
 _UNSET: Any = object()
 
 
-class Accelerator(Preparing, Stepping, Communicating, Checkpointing, Tracking, Parallelism):
+class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Parallelism):
     """Runs a training loop on whatever hardware the script was started on.
 
     Args:
@@ -126,11 +126,11 @@ class Accelerator(Preparing, Stepping, Communicating, Checkpointing, Tracking, P
         options.fast_path = settings.FAST_PATH.resolve(fast_path).value
         ddp_handler = options.handler(DistributedDataParallelKwargs)
         options.shard_optimizer = resolve_shard_optimizer(shard_optimizer, ddp_handler)
-        joined = process.join(cpu, **_group_options(options.handler(InitProcessGroupKwargs)))
+        joined = process.init(cpu, **_group_options(options.handler(InitProcessGroupKwargs)))
         self._take_place(joined)
         precision = Precision(mode, self.device, options.handlers, fp8_config)
         self._strategy = select_strategy(joined, precision, options)
-        self._loop = TrainingLoop(self._strategy, plugin, batch_size)
+        self._loop = StepCoordinator(self._strategy, plugin, batch_size)
         self.state = AcceleratorState.of(self._strategy, dynamo_plugin or TorchDynamoPlugin(dynamo_backend))
         self.gradient_state = GradientState.of(self._loop.accumulation)
         self._set_up_preparing()
@@ -174,7 +174,7 @@ class Accelerator(Preparing, Stepping, Communicating, Checkpointing, Tracking, P
         return self.project_configuration.logging_dir
 
     @functools.wraps(Checkpointing.resume)
-    def resume(self, **options: Any) -> Start:
+    def resume(self, **options: Any) -> ResumePoint:
         """Load the newest good checkpoint, if any, continue the trackers' runs, and return `.epoch` and `.step`."""
         start = super().resume(**options)
         self._tracking.note_resume(found_checkpoint=bool(start.epoch or start.step))
@@ -192,7 +192,7 @@ class Accelerator(Preparing, Stepping, Communicating, Checkpointing, Tracking, P
         for listeners in (self._loop.between_batches, self._loop.before_work, self._loop.after_step):
             listeners.clear()
         vars(self).update(dict.fromkeys(("save", "save_model", "save_state"), save_nothing))
-        Recorder(self._loop)
+        CheckRecorder(self._loop)
 
 
 def _accumulation_plugin(

@@ -6,12 +6,12 @@ from typing import Any
 
 from paceline._internal.accelerator.state import AcceleratorState, GradientState
 from paceline._internal.core.kwargs_handlers import DataLoaderConfiguration, ProjectConfiguration
-from paceline._internal.loop.coordinator import TrainingLoop
-from paceline._internal.runtime.rank_helpers import ProcessRoles
+from paceline._internal.loop.coordinator import StepCoordinator
+from paceline._internal.runtime.rank_helpers import RankHelpers
 from paceline._internal.strategies.base import Strategy
 
 
-class AcceleratorBase(ProcessRoles):
+class AcceleratorBase(RankHelpers):
     state: AcceleratorState
     gradient_state: GradientState
     dataloader_config: DataLoaderConfiguration
@@ -21,4 +21,4 @@ class AcceleratorBase(ProcessRoles):
     scheduler_unit: str
     rng_types: list[Any]
     _strategy: Strategy
-    _loop: TrainingLoop
+    _loop: StepCoordinator

@@ -12,9 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline._internal.accelerator.base import AcceleratorBase
 from paceline._internal.checkpoint import export
-from paceline._internal.checkpoint.dataloader_state import Start
-from paceline._internal.checkpoint.manager import Checkpoints
-from paceline._internal.checkpoint.training_state import Hook, Run
+from paceline._internal.checkpoint.dataloader_state import ResumePoint
+from paceline._internal.checkpoint.manager import CheckpointManager
+from paceline._internal.checkpoint.training_state import Hook, TrainingState
 from paceline._internal.checkpoint.weights import save_model
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings.checkpointing import CHECKPOINT_EVERY
@@ -26,9 +26,9 @@ class Checkpointing(AcceleratorBase):
     _seeds: LoaderSeeds
 
     def _set_up_checkpointing(self, checkpoint_every: int | None) -> None:
-        run = Run(self._loop, lambda: self._seeds)
+        run = TrainingState(self._loop, lambda: self._seeds)
         every = CHECKPOINT_EVERY.resolve(checkpoint_every)
-        self._checkpoints = Checkpoints(run, lambda: self.project_configuration, every)
+        self._checkpoints = CheckpointManager(run, lambda: self.project_configuration, every)
         self._custom_objects = run.custom
 
     def _finish_checkpointing(self) -> None:
@@ -83,7 +83,7 @@ class Checkpointing(AcceleratorBase):
         input_dir: str | os.PathLike[str] | None = None,
         load_kwargs: Mapping[str, Any] | None = None,
         **load_model_func_kwargs: Any,
-    ) -> Start:
+    ) -> ResumePoint:
         """Load the newest good checkpoint under `project_dir`, if any. Loaders go on with the next unseen batch.
 
         Call it on all processes, after `prepare`. The arguments are those of `load_state`: with `input_dir`, that

@@ -10,14 +10,14 @@ from torch.utils.data import DataLoader
 
 from paceline._internal.accelerator.base import AcceleratorBase
 from paceline._internal.core.errors import SettingError
-from paceline._internal.data.iteration import Pass, latest_divided_pass
+from paceline._internal.data.iteration import LoaderIteration, latest_divided_pass
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.data.metrics import MetricGathering
 from paceline._internal.data.metrics_mean import mean_over
 from paceline._internal.runtime.distributed import collectives
 
 
-class Communicating(AcceleratorBase):
+class Collectives(AcceleratorBase):
     _trigger_is_set = False
 
     def gather(self, tensor: Any) -> Any:
@@ -98,14 +98,14 @@ class Communicating(AcceleratorBase):
         is_set, self._trigger_is_set = self._trigger_is_set, False
         return self._strategy.process.world.any(is_set)
 
-    def _announce_collective(self) -> Pass | None:
+    def _announce_collective(self) -> LoaderIteration | None:
         # Another Accelerator's loader counts too: a Trainer's loader is often evaluated with the script's own.
         current = self._loop.accumulation.latest_pass() or latest_divided_pass()
         if current is not None:
             current.needs_everyone()
         return current
 
-    def _note_fillers(self, operation: str, current: Pass | None) -> None:
+    def _note_fillers(self, operation: str, current: LoaderIteration | None) -> None:
         if current is None or not current.ticket.round_has_filler:
             return
         if not (operation == "gather" and current.ticket.fillers_on_demand):
@@ -116,5 +116,5 @@ class Communicating(AcceleratorBase):
             )
 
 
-def _mark(current: Pass | None) -> collectives.BatchMark | None:
+def _mark(current: LoaderIteration | None) -> collectives.BatchMark | None:
     return None if current is None or current.joined else collectives.BatchMark(current.loader.number, current.batches)

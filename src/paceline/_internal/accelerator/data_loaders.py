@@ -14,7 +14,7 @@ from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings import conflict
 from paceline._internal.data.api import divide, skip_first_batches
 from paceline._internal.data.loader import PreparedLoader
-from paceline._internal.data.prepare import Division
+from paceline._internal.data.prepare import ShardingSpec
 from paceline._internal.data.sources.dispatched import SliceFunction
 from paceline._internal.loop.seeds import LoaderSeeds
 
@@ -27,7 +27,7 @@ def _loader_option(name: str) -> Any:
     )
 
 
-class Loading(AcceleratorBase):
+class DataLoaders(AcceleratorBase):
     _dataloaders: list[PreparedLoader]
     _seeds: LoaderSeeds
 
@@ -77,7 +77,7 @@ class Loading(AcceleratorBase):
             joinables: The prepared models, and any optimizer that communicates.
             even_batches: Overrides that option of the prepared loaders inside the block.
         """
-        if self._loop.is_exact:
+        if self._loop.uses_global_batch:
             raise conflict("join_uneven_inputs", self._loop.global_batch_size, "Remove it: fillers do its job.")
         before = [(loader, loader.feed.dealer.even_batches) for loader in self._dataloaders]
         for loader, is_even in before:
@@ -96,7 +96,7 @@ class Loading(AcceleratorBase):
 
     def _prepare_loader(self, loader: DataLoader[Any], device_placement: bool | None, **options: Any) -> PreparedLoader:
         if isinstance(loader, PreparedLoader) and not loader.is_undivided:
-            if self._loop.is_exact != (loader.choose_seed is not None):
+            if self._loop.uses_global_batch != (loader.choose_seed is not None):
                 raise SettingError("This loader was prepared with another global_batch_size. Prepare the original.")
             if not any(loader.progress is known.progress for known in self._dataloaders):
                 self._dataloaders.append(loader)
@@ -107,14 +107,14 @@ class Loading(AcceleratorBase):
             prepared = self._prepare_loader(loader.base_dataloader, device_placement, **options)
             return prepared.skipping(loader.skip_batches // prepared.feed.dealer.batches_per_round)
         shard, world = self._strategy.data_group, self._strategy.process.world
-        batch_size = self._loop.global_batch_size if self._loop.is_exact else None
-        division = Division(shard.rank, shard.size, self.dataloader_config, world, None, batch_size)
+        batch_size = self._loop.global_batch_size if self._loop.uses_global_batch else None
+        division = ShardingSpec(shard.rank, shard.size, self.dataloader_config, world, None, batch_size)
         vars(division).update(options)
         device: torch.device | None = self.device if self._places(device_placement) else None
         prepared = divide(loader, division, device, self.rng_types)
         prepared.owner, prepared.number = self._loop, len(self._dataloaders)
         self._strategy.adapt_loader(prepared)
-        if self._loop.is_exact:
+        if self._loop.uses_global_batch:
             prepared.choose_seed = self._seeds.chooser(loader, self.dataloader_config.data_seed)
         self._dataloaders.append(prepared)
         return prepared

@@ -11,13 +11,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from paceline._internal.accelerator.data_loaders import Loading
+from paceline._internal.accelerator.data_loaders import DataLoaders
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.settings import conflict
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
-from paceline._internal.optim.zero1.sharded_optimizer import share_of
+from paceline._internal.optim.zero1.sharded_optimizer import sharded_state_of
 from paceline._internal.runtime.memory import release_memory
 from paceline._internal.strategies.base import RunShape
 from paceline._internal.strategies.compilation import compile_model
@@ -26,7 +26,7 @@ from paceline._internal.strategies.placement import check_optimizer, check_place
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, has_fsdp1, is_compiled_module
 
 
-class Preparing(Loading):
+class Preparing(DataLoaders):
     def _set_up_preparing(self) -> None:
         prepared = self._loop.prepared
         self._models, self._optimizers = prepared.models, prepared.optimizers
@@ -86,7 +86,7 @@ class Preparing(Loading):
         else:
             bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
             check_optimizer(bare, self._models)
-            if share_of(bare) is not None and not self._strategy.shards_optimizer:
+            if sharded_state_of(bare) is not None and not self._strategy.shards_optimizer:
                 raise SettingError(
                     "Another Accelerator has divided this optimizer between the processes. "
                     "Give this one shard_optimizer=True too, or build a new optimizer."
@@ -169,7 +169,7 @@ class Preparing(Loading):
         slot = next(slots, len(self._models))
         if slot < len(self._models) and strategy.is_prepared(self._models[slot]) and not evaluation_mode:
             return self._models[slot]
-        if self._loop.is_exact and any(isinstance(module, nn.SyncBatchNorm) for module in bare.modules()):
+        if self._loop.uses_global_batch and any(isinstance(module, nn.SyncBatchNorm) for module in bare.modules()):
             raise conflict(
                 "SyncBatchNorm, which mixes the batches of all processes,",
                 self._loop.global_batch_size,
@@ -177,12 +177,12 @@ class Preparing(Loading):
             )
         if strategy.is_prepared(model):
             strategy.refresh_precision(bare)
-            strategy.adopt_model(model, [*optimizers, *self._optimizers])
+            strategy.register_wrapped_model(model, [*optimizers, *self._optimizers])
         else:
             may_move = check_placement(bare, strategy, evaluation_mode)
             was_compiled = is_compiled_module(model)
             place = may_move and self._places(device_placement)
-            strategy.expect(self._batch_sizes(), schedulers, self._run_shape())
+            strategy.configure(self._batch_sizes(), schedulers, self._run_shape())
             model = strategy.prepare_model(model, [*optimizers, *self._optimizers], place, evaluation_mode)
             if not was_compiled:
                 model = compile_model(model, self.state.dynamo_plugin)
@@ -200,7 +200,7 @@ class Preparing(Loading):
 
     def _run_shape(self) -> RunShape:
         advances = 1 if self._schedules_by_step() else self._strategy.data_group.size
-        return RunShape(self._loop.accumulation.num_steps, advances, self._loop.is_exact)
+        return RunShape(self._loop.accumulation.num_steps, advances, self._loop.uses_global_batch)
 
 
 def _is_scheduler(value: object) -> bool:

@@ -9,7 +9,7 @@ from paceline._internal.accelerator.state_plugins import PluginView
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.kwargs_handlers import GradientAccumulationPlugin
 from paceline._internal.core.settings.training import MIXED_PRECISION
-from paceline._internal.data.iteration import LoaderOwner, passes_of
+from paceline._internal.data.iteration import LoaderListener, passes_of
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.loop.accumulation import Accumulation
 from paceline._internal.precision.policy import Precision
@@ -85,7 +85,7 @@ class GradientState:
     def __init__(self, gradient_accumulation_plugin: GradientAccumulationPlugin | None = None) -> None:
         latest = GradientState._latest() if GradientState._latest and not gradient_accumulation_plugin else None
         plugin = gradient_accumulation_plugin or GradientAccumulationPlugin()
-        self._accumulation = latest or Accumulation(plugin, LoaderOwner())
+        self._accumulation = latest or Accumulation(plugin, LoaderListener())
 
     @classmethod
     def of(cls, accumulation: Accumulation) -> GradientState:

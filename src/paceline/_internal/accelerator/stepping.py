@@ -83,7 +83,7 @@ class Stepping(AcceleratorBase):
         try:
             return (
                 loader.count_steps()
-                if self._loop.is_exact
+                if self._loop.uses_global_batch
                 else math.ceil(len(loader) / self.gradient_accumulation_steps)
             )
         except TypeError as error:
@@ -121,7 +121,7 @@ class Stepping(AcceleratorBase):
         optimizers = [each for each in self._loop.prepared.optimizers if hasattr(each.optimizer, "fused_backward")]
         if not optimizers:
             raise UsageError("lomo_backward needs a prepared LOMO optimizer. With any other, call backward.")
-        if self.use_distributed or self._loop.is_exact:
+        if self.use_distributed or self._loop.uses_global_batch:
             raise UnsupportedError("LOMO updates weights before gradients are averaged. Run it on one process.")
         for optimizer in optimizers:
             optimizer.fused_backward(loss, learning_rate)
@@ -152,7 +152,9 @@ class Stepping(AcceleratorBase):
             wanted = set(tensors)
             self.unscale_gradients([o for o in self._loop.prepared.optimizers if not wanted.isdisjoint(o.parameters())])
         # Partial gradients have no true size yet if they are scaled, for fp16 or by a provisional weight.
-        is_true_size = self.scaler is None and not self._loop.is_exact and self._loop.weighting.reference is None
+        is_true_size = (
+            self.scaler is None and not self._loop.uses_global_batch and self._loop.weighting.reference is None
+        )
         return tensors, is_true_size or self.sync_gradients
 
     def _steps_of_unprepared(self, loader: DataLoader[Any]) -> int:

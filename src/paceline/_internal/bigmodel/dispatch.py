@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from paceline._internal.bigmodel.device_map import validate
-from paceline._internal.bigmodel.device_map.apply import Layout
+from paceline._internal.bigmodel.device_map.apply import DeviceMapPlan
 from paceline._internal.bigmodel.device_map.infer import plan
 from paceline._internal.bigmodel.device_map.max_memory import MaxMemory, get_max_memory
 from paceline._internal.bigmodel.device_map.validate import DeviceMap
 from paceline._internal.bigmodel.devices import DISK, Device, SkipKeys, is_host
 from paceline._internal.bigmodel.hooks.align_devices import AlignDevicesHook, is_offloaded
 from paceline._internal.bigmodel.hooks.base import hooks_of
-from paceline._internal.bigmodel.loading import Loader
+from paceline._internal.bigmodel.loading import WeightsLoader
 from paceline._internal.bigmodel.mmap_tensors import PathLike
 from paceline._internal.bigmodel.offload_folder import Index
 from paceline._internal.bigmodel.sizes import Scale
@@ -85,7 +85,9 @@ def load_checkpoint_and_dispatch(
         device_map: A map, one device, or "auto", "balanced", "balanced_low_0" or "sequential". None only loads.
         no_split_module_classes: Default: the model's own `_no_split_modules`.
     """
-    loader = Loader(model, offload_folder, dtype, offload_buffers, strict=strict, must_run=device_map is not None)
+    loader = WeightsLoader(
+        model, offload_folder, dtype, offload_buffers, strict=strict, must_run=device_map is not None
+    )
     if device_map is None:
         if max_memory is not None:
             raise SettingError('max_memory has no effect without a device_map. Pass device_map="auto".')
@@ -166,7 +168,7 @@ def _offload_all(
 ) -> nn.Module:
     if device is None:
         device = next((each.device for each in model.parameters() if not each.is_meta), "cpu")
-    layout = Layout(model, {"": home}, device, True, offload_buffers, preload)
+    layout = DeviceMapPlan(model, {"": home}, device, True, offload_buffers, preload)
     layout.place(state_dict, folder, None)
     layout.attach_hooks(None)
     layout.start_prefetching(None, layers=2)
@@ -175,14 +177,14 @@ def _offload_all(
 
 def _layout(
     model: nn.Module, device_map: DeviceMap, main_device: Device | None, offload_buffers: bool, preload: ClassNames
-) -> Layout:
+) -> DeviceMapPlan:
     if main_device is None:
         main_device = next((device for device in device_map.values() if not is_host(device)), "cpu")
-    return Layout(model, dict(device_map), main_device, not is_host(main_device), offload_buffers, preload)
+    return DeviceMapPlan(model, dict(device_map), main_device, not is_host(main_device), offload_buffers, preload)
 
 
 def _finish(
-    layout: Layout, skip_keys: SkipKeys, force_hooks: bool, no_split: ClassNames, budget: int | None = None
+    layout: DeviceMapPlan, skip_keys: SkipKeys, force_hooks: bool, no_split: ClassNames, budget: int | None = None
 ) -> None:
     state = vars(layout.model)
     state["hf_device_map"] = layout.device_map

@@ -61,7 +61,7 @@ def load_checkpoint_in_model(
         full_state_dict: For a model of DTensors: the checkpoint holds whole tensors, not this process's shards.
         broadcast_from_rank0: Only the first process reads the checkpoint, and sends it to the others.
     """
-    loader = Loader(model, offload_folder, dtype, offload_buffers, keep_in_fp32_modules or (), strict)
+    loader = WeightsLoader(model, offload_folder, dtype, offload_buffers, keep_in_fp32_modules or (), strict)
     if not offload_8bit_bnb and device_map is not None:
         check_device_map(model, device_map)
         for slot in slots(model):
@@ -77,7 +77,7 @@ def is_in_module(name: str, module_names: Sequence[str]) -> bool:
 
 
 @dataclass
-class Loader:
+class WeightsLoader:
     """`must_run` says that the model is dispatched next, so that a tensor left without values is an error."""
 
     model: nn.Module
@@ -235,7 +235,7 @@ class Loader:
                 failure = f"{location} holds one process's shards. Pass full_state_dict=False."
         except (WeightsError, OSError) as error:
             failure = str(error)
-        outcomes = here.world.exchange("load_checkpoint_in_model", (failure, list(saved)))
+        outcomes = here.world.all_gather_object("load_checkpoint_in_model", (failure, list(saved)))
         for failure, _ in outcomes:
             if failure is not None:
                 raise WeightsError(failure)

@@ -138,7 +138,7 @@ class _Pipeline:
                 news = count, signature, chunk
             except SettingError as error:
                 news = error
-        news = world.share(news)
+        news = world.broadcast_object(news)
         if isinstance(news, SettingError):
             raise news
         count, signature, chunk = news

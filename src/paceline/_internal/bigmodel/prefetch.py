@@ -24,12 +24,12 @@ _DEVICES_WITH_STREAMS = ("cuda", "xpu")
 
 
 @dataclass(eq=False)
-class Step:
+class PrefetchStep:
     """The offloaded tensors of one module, each with the dtype in which it is used."""
 
     tensors: list[tuple[Tensor, torch.dtype]]
     is_read_whole: bool = True
-    next: Step | None = None
+    next: PrefetchStep | None = None
 
     @functools.cached_property
     def size(self) -> int:
@@ -41,7 +41,7 @@ class ReadAhead:
 
     def __init__(self, worker: ThreadPoolExecutor) -> None:
         self._worker = worker
-        self._asked: set[Step] = set()
+        self._asked: set[PrefetchStep] = set()
         self._reads_seen = -1
         self._steps_seen = self._steps_to_rest = 0
 
@@ -58,7 +58,7 @@ class ReadAhead:
         self._steps_to_rest -= 1
         return True
 
-    def ask(self, steps: list[Step]) -> None:
+    def ask(self, steps: list[PrefetchStep]) -> None:
         new = [step for step in steps if step.is_read_whole and step not in self._asked]
         self._asked = set(steps)
         tensors = [tensor for step in new for tensor, _ in step.tensors if is_mapped(tensor)]
@@ -73,9 +73,9 @@ class Stager:
         self._worker, self._device = worker, device
         self._api: Any = torch.get_device_module(device)
         self._stream = self._api.Stream(device)
-        self.pending: dict[Step, Future[tuple[list[Tensor], Any]]] = {}
+        self.pending: dict[PrefetchStep, Future[tuple[list[Tensor], Any]]] = {}
 
-    def take(self, step: Step) -> dict[int, Tensor]:
+    def take(self, step: PrefetchStep) -> dict[int, Tensor]:
         """The step's copies, by the `id` of their sources. The current stream waits for them."""
         if step not in self.pending:
             return {}
@@ -87,7 +87,7 @@ class Stager:
                 each.record_stream(stream)
         return {id(source): each for (source, _), each in zip(step.tensors, copies, strict=True)}
 
-    def keep(self, steps: list[Step]) -> None:
+    def keep(self, steps: list[PrefetchStep]) -> None:
         """Have these steps on their way, and no others."""
         for step in self.pending.keys() - steps:
             self.pending.pop(step).cancel()
@@ -97,7 +97,7 @@ class Stager:
                 earlier_work.record(self._api.current_stream(self._device))
                 self.pending[step] = self._worker.submit(self._copy, step, earlier_work)
 
-    def _copy(self, step: Step, earlier_work: Any) -> tuple[list[Tensor], Any]:
+    def _copy(self, step: PrefetchStep, earlier_work: Any) -> tuple[list[Tensor], Any]:
         pin = self._device.type != "cpu"
         if pin:
             self._api.set_device(self._device)
@@ -119,17 +119,17 @@ class Prefetcher:
         room: Bytes that the running step and the fetched ones may take together.
     """
 
-    def __init__(self, steps: list[Step], device: torch.device, room: int) -> None:
+    def __init__(self, steps: list[PrefetchStep], device: torch.device, room: int) -> None:
         for step, following in itertools.pairwise(steps):
             step.next = following
         self.room, self._count = room, len(steps)
-        self._last: Step | None = None
+        self._last: PrefetchStep | None = None
         on_disk = any(is_mapped(tensor) for step in steps for tensor, _ in step.tensors)
         can_advise = hasattr(mmap, "MADV_WILLNEED")
         self.read_ahead = ReadAhead(_worker("read-ahead")) if on_disk and can_advise else None
         self.stager = Stager(_worker("stager"), device) if device.type in _DEVICES_WITH_STREAMS else None
 
-    def arrive(self, step: Step) -> dict[int, Tensor]:
+    def arrive(self, step: PrefetchStep) -> dict[int, Tensor]:
         """`step` is about to run. Returns the copies that are ready for it, by the `id` of their sources."""
         if self._last is not None and self._last is not step:
             self._last.next = step
@@ -143,8 +143,8 @@ class Prefetcher:
         self.stager.keep(self._coming(step, self.room - step.size))
         return ready
 
-    def _coming(self, step: Step, room: int) -> list[Step]:
-        coming: dict[Step, None] = {}
+    def _coming(self, step: PrefetchStep, room: int) -> list[PrefetchStep]:
+        coming: dict[PrefetchStep, None] = {}
         following = step.next
         while following is not None and following is not step and following not in coming and following.size <= room:
             coming[following] = None

@@ -15,7 +15,7 @@ from paceline._internal.bigmodel.device_map.validate import DeviceMap, lookup
 from paceline._internal.bigmodel.devices import DISK, Device, as_device, is_host
 from paceline._internal.bigmodel.dispatch import dispatch_model, no_split_or_own, resolve_device_map
 from paceline._internal.bigmodel.hooks.align_devices import is_offloaded
-from paceline._internal.bigmodel.loading import Loader, is_in_module
+from paceline._internal.bigmodel.loading import WeightsLoader, is_in_module
 from paceline._internal.bigmodel.mmap_tensors import PathLike
 from paceline._internal.bigmodel.quantized_weights import is_quantized, quantized_weight
 from paceline._internal.bigmodel.sizes import Scale
@@ -31,7 +31,7 @@ from paceline._internal.bigmodel.tensors import (
 from paceline._internal.core.errors import SettingError, UsageError, suggestion
 from paceline._internal.core.packages import require
 from paceline._internal.runtime.devices import CPU, select_device
-from paceline._internal.runtime.environments.detect import detect_place
+from paceline._internal.runtime.environments.detect import detect_rank
 from paceline._internal.runtime.process import warn
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -120,7 +120,7 @@ def load_and_quantize_model(
         exempt = {slot.name: torch.float32 for slot in slots(model) if is_in_module(slot.name, in_fp32)}
         device_map = resolve_device_map(
             model,
-            select_device(detect_place(), cpu=False) if device_map is None else device_map,
+            select_device(detect_rank(), cpu=False) if device_map is None else device_map,
             max_memory,
             no_split_or_own(model, no_split_module_classes),
             Scale(config.torch_dtype, exempt),
@@ -128,7 +128,7 @@ def load_and_quantize_model(
         if offload_folder is None and any(lookup(device_map, name) == DISK for name in originals):
             raise SettingError("Quantised layers go to disk, and need a folder there. Pass offload_folder.")
         if weights_location is not None:
-            loader = Loader(model, offload_folder, config.torch_dtype, keep_in_fp32=in_fp32, must_run=True)
+            loader = WeightsLoader(model, offload_folder, config.torch_dtype, keep_in_fp32=in_fp32, must_run=True)
             loader.load(weights_location, device_map)
     except Exception:
         for name, layer in originals.items():

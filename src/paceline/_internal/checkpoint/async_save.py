@@ -19,16 +19,16 @@ import torch.distributed as dist
 from paceline._internal.runtime.distributed.group import Group
 
 _channels: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-_unreported: dict[Save, int] = {}
+_unreported: dict[SaveFuture, int] = {}
 
 
-class Save(Future):  # type: ignore[type-arg]
+class SaveFuture(Future):  # type: ignore[type-arg]
     """Gives the checkpoint's folder once it is committed."""
 
     was_seen = False
 
     @classmethod
-    def finished(cls, folder: str) -> Save:
+    def finished(cls, folder: str) -> SaveFuture:
         save = cls()
         save.set_result(folder)
         return save
@@ -47,12 +47,12 @@ class Save(Future):  # type: ignore[type-arg]
         return super().exception()
 
 
-class Background:
+class AsyncSaver:
     def __init__(self) -> None:
-        self._save: Save | None = None
+        self._save: SaveFuture | None = None
 
-    def start(self, work: Callable[[], str]) -> Save:
-        save = self._save = Save()
+    def start(self, work: Callable[[], str]) -> SaveFuture:
+        save = self._save = SaveFuture()
         save.set_running_or_notify_cancel()
         _unreported[save] = os.getpid()
 
@@ -80,24 +80,24 @@ class Background:
             error = None if save.wait() is None or save.was_seen else save.wait()
             self._save = None
             _unreported.pop(save, None)
-        is_news = (peers or Group()).exchange("save_state or load_state", error is not None)
+        is_news = (peers or Group()).all_gather_object("save_state or load_state", error is not None)
         if error is not None and all(is_news):
             raise error
 
 
 def background_group(world: Group) -> Group | None:
     """The same processes on a channel of their own, or None if gloo cannot connect them. All processes call."""
-    if world.size == 1 and world.host_channel is None:
+    if world.size == 1 and world.cpu_group is None:
         return world
-    assert world.host_channel is not None
-    if world.size > 1 and not any(name in dist.get_backend(world.host_channel) for name in ("gloo", "mpi")):
+    assert world.cpu_group is not None
+    if world.size > 1 and not any(name in dist.get_backend(world.cpu_group) for name in ("gloo", "mpi")):
         return None
-    if world.host_channel not in _channels:
+    if world.cpu_group not in _channels:
         # torch-xla replaces dist.new_group with a function that lacks group_desc.
         new_group = dist.distributed_c10d.new_group
-        _channels[world.host_channel] = new_group(backend="gloo", group_desc="paceline_checkpoint")
-    channel = _channels[world.host_channel]
-    return dataclasses.replace(world, device=Group().device, device_channel=channel, host_channel=channel)
+        _channels[world.cpu_group] = new_group(backend="gloo", group_desc="paceline_checkpoint")
+    channel = _channels[world.cpu_group]
+    return dataclasses.replace(world, device=Group().device, device_group=channel, cpu_group=channel)
 
 
 def _finish_at_exit() -> None:

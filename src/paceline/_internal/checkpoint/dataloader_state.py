@@ -6,16 +6,16 @@ import weakref
 from typing import Any, NamedTuple
 
 from paceline._internal.core.errors import UsageError
-from paceline._internal.data.iteration import Pass, passes_of
+from paceline._internal.data.iteration import LoaderIteration, passes_of
 from paceline._internal.data.loader import PreparedLoader
-from paceline._internal.data.loader_state import Progress
-from paceline._internal.loop.coordinator import TrainingLoop
+from paceline._internal.data.loader_state import LoaderState
+from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.runtime import process
 
 Record = dict[str, Any]
 
 
-class Start(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where a run goes on.
 
     Attributes:
@@ -34,12 +34,12 @@ class Positions:
         holds_fresh_batches: The loop has not yet used the batches that it has.
     """
 
-    def __init__(self, loop: TrainingLoop, custom: list[Any]) -> None:
+    def __init__(self, loop: StepCoordinator, custom: list[Any]) -> None:
         self._loop, self._custom = loop, custom
-        self._stepped_in: list[weakref.ref[Pass]] = []
+        self._stepped_in: list[weakref.ref[LoaderIteration]] = []
         self.steps_without_loader = False
         self.holds_fresh_batches = False
-        self._trained: weakref.WeakSet[Progress] = weakref.WeakSet()
+        self._trained: weakref.WeakSet[LoaderState] = weakref.WeakSet()
         self._worked_since_step = False
         loop.after_step.append(self._note_step)
         loop.before_work.append(self._note_work)
@@ -50,7 +50,7 @@ class Positions:
         parameters = (parameter for each in self._loop.prepared.optimizers for parameter in each.parameters())
         return self._loop.is_mid_step or (self._worked_since_step and any(p.grad is not None for p in parameters))
 
-    def has_stepped_in(self, current: Pass) -> bool:
+    def has_stepped_in(self, current: LoaderIteration) -> bool:
         """Whether this pass was under way at the latest optimizer step."""
         return weakref.ref(current) in self._stepped_in
 

@@ -112,7 +112,7 @@ def write(folder: Path, plan: Any, parts: list[torch.Tensor], group: Group) -> N
     try:
         writer = Writer(folder, sync_files=False, per_thread_copy_ahead=0)
         planner = Planned(dedup_save_to_lowest_rank=True)
-        save({}, storage_writer=writer, planner=planner, process_group=group.host_channel)
+        save({}, storage_writer=writer, planner=planner, process_group=group.cpu_group)
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise OSError(f"rank {rank} did not write {folder.name}: {cause}") from None

@@ -37,12 +37,12 @@ def together(group: Group, operation: str, work: Callable[[], T]) -> list[T]:
         error = caught
     report = _describe(error), result
     try:
-        reports = group.exchange(operation, report)
+        reports = group.all_gather_object(operation, report)
     except CollectiveError:
         if error is None or isinstance(error, CollectiveError):
             raise
         # The others were waiting inside `work`, as in a hook's wait_for_everyone. This has ended their wait.
-        reports = group.exchange(operation, report)
+        reports = group.all_gather_object(operation, report)
     failures = [(rank, *failure) for rank, (failure, _) in enumerate(reports) if failure is not None]
     if not failures:
         return [result for _, result in reports]

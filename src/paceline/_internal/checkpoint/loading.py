@@ -7,17 +7,17 @@ from typing import Any
 from torch import nn
 
 from paceline._internal.checkpoint import names, rank_state, serialization, state_loading
-from paceline._internal.checkpoint.dataloader_state import Start
+from paceline._internal.checkpoint.dataloader_state import ResumePoint
 from paceline._internal.checkpoint.errors import CheckpointError, DamagedCheckpointError, together
 from paceline._internal.checkpoint.resharding import Stored
-from paceline._internal.checkpoint.training_state import Run
+from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.verification import Opened
 from paceline._internal.core.errors import SettingError
 from paceline._internal.runtime import process
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 
-class Loader:
+class CheckpointLoader:
     """All processes call `read` and then `apply`.
 
     Args:
@@ -27,7 +27,12 @@ class Loader:
     """
 
     def __init__(
-        self, run: Run, checkpoint: Opened, position: bool, file_options: dict[str, Any], model_options: dict[str, Any]
+        self,
+        run: TrainingState,
+        checkpoint: Opened,
+        position: bool,
+        file_options: dict[str, Any],
+        model_options: dict[str, Any],
     ) -> None:
         self._run, self._checkpoint, self._position, self._group = run, checkpoint, position, checkpoint.group
         self._file_options, self._model_options = dict(file_options), dict(model_options)
@@ -52,7 +57,7 @@ class Loader:
         if self._position:
             self._warn_of_unused_files()
 
-    def apply(self) -> Start:
+    def apply(self) -> ResumePoint:
         run = self._run
         if self._group is run.world:
             rank_state.rehearse(run, self._own)
@@ -170,7 +175,7 @@ class Loader:
             steps.append(state_loading.fit_model(model, self._weights[index], options))
         self._steps[:0] = steps
 
-    def _apply(self) -> Start:
+    def _apply(self) -> ResumePoint:
         run = self._run
         for index, model in run.engines().items():
             run.loop.strategy.load_engine(model, self._checkpoint.path / names.engine(index), **self._model_options)

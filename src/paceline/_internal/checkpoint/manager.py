@@ -6,23 +6,23 @@ import os
 from collections.abc import Callable
 from typing import Any, cast
 
-from paceline._internal.checkpoint.async_save import Background, Save, background_group
-from paceline._internal.checkpoint.dataloader_state import Start
+from paceline._internal.checkpoint.async_save import AsyncSaver, SaveFuture, background_group
+from paceline._internal.checkpoint.dataloader_state import ResumePoint
 from paceline._internal.checkpoint.errors import (
     CheckpointError,
     DamagedCheckpointError,
     MissingCheckpointError,
     together,
 )
-from paceline._internal.checkpoint.loading import Loader
-from paceline._internal.checkpoint.participation import everyone_attends
-from paceline._internal.checkpoint.periodic import Automatic
-from paceline._internal.checkpoint.retention import Series
+from paceline._internal.checkpoint.loading import CheckpointLoader
+from paceline._internal.checkpoint.participation import all_ranks_participate
+from paceline._internal.checkpoint.periodic import PeriodicCheckpoint
+from paceline._internal.checkpoint.retention import Retention
 from paceline._internal.checkpoint.saving import Collector
-from paceline._internal.checkpoint.staging import Snapshots
+from paceline._internal.checkpoint.staging import Stager
 from paceline._internal.checkpoint.storage.base import Folder
 from paceline._internal.checkpoint.storage.fsspec_store import folder_at
-from paceline._internal.checkpoint.training_state import Run
+from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.transaction import Transaction
 from paceline._internal.checkpoint.verification import opened
 from paceline._internal.core.errors import SettingError, UsageError
@@ -35,22 +35,26 @@ Place = str | os.PathLike[str]
 _KEPT_BY_DEFAULT = 3
 
 
-class Checkpoints:
+class CheckpointManager:
     """All processes call its methods together, except as `attendance` allows.
 
     Args:
         project: Gives the configuration, which scripts change and replace.
     """
 
-    def __init__(self, run: Run, project: Callable[[], ProjectConfiguration], every: Resolved[int | None]) -> None:
+    def __init__(
+        self, run: TrainingState, project: Callable[[], ProjectConfiguration], every: Resolved[int | None]
+    ) -> None:
         self.run = run
         self._project = project
-        self._background, self._snapshots, self._warnings = Background(), Snapshots(), process.Warnings()
+        self._background, self._snapshots, self._warnings = AsyncSaver(), Stager(), process.Warnings()
         self._has_loaded = False
-        self._automatic: Automatic | None = None
+        self._automatic: PeriodicCheckpoint | None = None
         if every.value is not None:
             self._series(str(every))
-            self._automatic = Automatic(run, every.value, lambda: self.save(None, blocking=False), self._save_last)
+            self._automatic = PeriodicCheckpoint(
+                run, every.value, lambda: self.save(None, blocking=False), self._save_last
+            )
             self._limit()
 
     def save(
@@ -59,7 +63,7 @@ class Checkpoints:
         safe_serialization: bool = True,
         blocking: bool = True,
         engine_options: dict[str, Any] | None = None,
-    ) -> str | Save:
+    ) -> str | SaveFuture:
         run, world, project = self.run, self.run.world, self._project()
         if output_dir is not None and blocking and not project.automatic_checkpoint_naming:
             folder = folder_at(output_dir)
@@ -85,12 +89,12 @@ class Checkpoints:
             contents.write(transaction, channel or world, afterwards)
             return str(target)
 
-        result: str | Save = self._background.start(write) if channel is not None else write()
+        result: str | SaveFuture = self._background.start(write) if channel is not None else write()
         if number is not None:
             project.iteration = number + 1
         if not blocking and channel is None:
             self._warnings.once("blocking", "Gloo cannot connect the processes, so background saves block instead.")
-            return Save.finished(str(target))
+            return SaveFuture.finished(str(target))
         return result
 
     def load(self, input_dir: Place | None, file_options: dict[str, Any], model_options: dict[str, Any]) -> None:
@@ -108,17 +112,19 @@ class Checkpoints:
             )
         self._load_first_good(folders, False, file_options, model_options)
 
-    def resume(self, input_dir: Place | None, file_options: dict[str, Any], model_options: dict[str, Any]) -> Start:
+    def resume(
+        self, input_dir: Place | None, file_options: dict[str, Any], model_options: dict[str, Any]
+    ) -> ResumePoint:
         self._background.finish(self.run.world)
         folders = (
             self._series("resume()").newest_first(also_named=True) if input_dir is None else [folder_at(input_dir)]
         )
         if not folders:
-            return Start()
+            return ResumePoint()
         if not any(vars(self.run.loop.prepared).values()) and not self.run.custom and not self.run.load_hooks:
             raise UsageError("Nothing is prepared, so resume() would restore nothing. Call it after prepare().")
         if input_dir is not None:
-            return cast(Start, self._load(folders[0], self.run.world, True, file_options, model_options, None))
+            return cast(ResumePoint, self._load(folders[0], self.run.world, True, file_options, model_options, None))
         return self._load_first_good(folders, True, file_options, model_options)
 
     def finish(self) -> None:
@@ -134,7 +140,9 @@ class Checkpoints:
         """All processes, or this one alone."""
         run = self.run
         saves_shares = operation == "save_state" and run.has_shares()
-        if run.needs_everyone() or everyone_attends(run.world, operation, folder.name, run.loop.steps, saves_shares):
+        if run.needs_everyone() or all_ranks_participate(
+            run.world, operation, folder.name, run.loop.steps, saves_shares
+        ):
             return run.world
         if saves_shares:
             raise UsageError(
@@ -176,11 +184,11 @@ class Checkpoints:
             )
         return series.folder(number), number, lambda: series.prune(limit)
 
-    def _series(self, purpose: str) -> Series:
+    def _series(self, purpose: str) -> Retention:
         project_dir = self._project().project_dir
         if project_dir is None:
             raise SettingError(f"{purpose} needs a project folder. Pass Accelerator(project_dir=...).")
-        return Series(folder_at(project_dir), self.run.world)
+        return Retention(folder_at(project_dir), self.run.world)
 
     def _limit(self) -> int | None:
         limit = self._project().total_limit
@@ -191,7 +199,7 @@ class Checkpoints:
         return limit
 
     def _warn_if_mid_step(self) -> None:
-        if self.run.positions.is_mid_step and not self.run.loop.is_exact:
+        if self.run.positions.is_mid_step and not self.run.loop.uses_global_batch:
             self._warnings.once(
                 "mid-step",
                 "save_state was called in the middle of gradient accumulation. The gradients so far are not saved, so "
@@ -201,7 +209,7 @@ class Checkpoints:
 
     def _load_first_good(
         self, folders: list[Folder], position: bool, file_options: dict[str, Any], model_options: dict[str, Any]
-    ) -> Start:
+    ) -> ResumePoint:
         failures: list[DamagedCheckpointError] = []
         for folder in folders:
             if failures:
@@ -222,11 +230,11 @@ class Checkpoints:
         file_options: dict[str, Any],
         model_options: dict[str, Any],
         failures: list[DamagedCheckpointError] | None,
-    ) -> Start | None:
+    ) -> ResumePoint | None:
         """With `failures`, damage that is found before anything has changed is noted there instead of raised."""
         try:
             with opened(folder, group) as checkpoint:
-                loader = Loader(self.run, checkpoint, position, file_options, model_options)
+                loader = CheckpointLoader(self.run, checkpoint, position, file_options, model_options)
                 loader.read()
                 failures = None
                 start = loader.apply()

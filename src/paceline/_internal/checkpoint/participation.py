@@ -30,7 +30,7 @@ _TOGETHER = "together"
 _registers: weakref.WeakKeyDictionary[Any, _Register] = weakref.WeakKeyDictionary()
 
 
-def everyone_attends(world: Group, operation: str, name: str, step: int, is_patient: bool = False) -> bool:
+def all_ranks_participate(world: Group, operation: str, name: str, step: int, is_patient: bool = False) -> bool:
     """False if the main process goes ahead alone, or has done so. All that ask get the same answer.
 
     Args:
@@ -38,9 +38,9 @@ def everyone_attends(world: Group, operation: str, name: str, step: int, is_pati
     """
     if world.size == 1:
         return True
-    assert world.host_channel is not None
-    register = _registers.setdefault(world.host_channel, _Register())
-    store, topic = world.host_channel.get_group_store(), f"paceline/{operation}/{name}"
+    assert world.cpu_group is not None
+    register = _registers.setdefault(world.cpu_group, _Register())
+    store, topic = world.cpu_group.get_group_store(), f"paceline/{operation}/{name}"
     stack = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe())]
     line = xxhash.xxh3_64_hexdigest(ascii(stack).encode())
     # Tells a process that names another folder, such as a temporary one of its own, not to wait for the main one.

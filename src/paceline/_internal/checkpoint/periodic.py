@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from paceline._internal.checkpoint.training_state import Run
-from paceline._internal.data.iteration import Pass
+from paceline._internal.checkpoint.training_state import TrainingState
+from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.runtime import process
 
 # EX_TEMPFAIL of sysexits.h: the job is not done, and starting it again is the cure.
@@ -21,7 +21,7 @@ EXIT_CODE = 75
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
-class Automatic:
+class PeriodicCheckpoint:
     """Acts once after each optimizer step, at a point that all processes reach.
 
     Args:
@@ -29,7 +29,7 @@ class Automatic:
         save_last: Saves, waits, and gives the folder.
     """
 
-    def __init__(self, run: Run, every: int, save: Callable[[], Any], save_last: Callable[[], str]) -> None:
+    def __init__(self, run: TrainingState, every: int, save: Callable[[], Any], save_last: Callable[[], str]) -> None:
         self._run, self._every, self._save, self._save_last = run, every, save, save_last
         self._warnings = process.Warnings()
         self._steps_unchecked = 0
@@ -75,7 +75,7 @@ class Automatic:
             self._steps_unchecked += 1
             self._is_due |= steps % self._every == 0
 
-    def _between_batches(self, current: Pass) -> None:
+    def _between_batches(self, current: LoaderIteration) -> None:
         if not self._steps_unchecked or not self._run.positions.has_stepped_in(current) or self._run.loop.is_mid_step:
             return
         if current.joined:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline._internal.checkpoint.dataloader_state import Start
-from paceline._internal.checkpoint.training_state import Run
+from paceline._internal.checkpoint.dataloader_state import ResumePoint
+from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.runtime import process
 from paceline._internal.runtime.devices import device_module
 from paceline._internal.strategies.ddp import bucket_order
@@ -18,7 +18,7 @@ from paceline._internal.strategies.ddp import bucket_order
 _OWN = "paceline"
 
 
-def capture(run: Run) -> dict[str, Any]:
+def capture(run: TrainingState) -> dict[str, Any]:
     loop, device = run.loop, run.loop.strategy.process.device
     own = {
         "steps": loop.steps,
@@ -51,19 +51,19 @@ def borrowed(state: dict[str, Any]) -> dict[str, Any]:
     return shared
 
 
-def check(run: Run, state: dict[str, Any], position: bool) -> None:
+def check(run: TrainingState, state: dict[str, Any], position: bool) -> None:
     if position and _OWN in state:
         run.positions.check(state[_OWN]["loaders"])
 
 
-def rehearse(run: Run, state: dict[str, Any]) -> None:
+def rehearse(run: TrainingState, state: dict[str, Any]) -> None:
     """Comes before the weights are loaded, so that nothing stays of what hooks on their gradients do."""
     orders = state.get(_OWN, {}).get("gradient_orders", ())
     for model, order in zip(run.loop.prepared.models, orders, strict=False):
         bucket_order.rehearse(model, order)
 
 
-def restore(run: Run, state: dict[str, Any], position: bool) -> Start:
+def restore(run: TrainingState, state: dict[str, Any], position: bool) -> ResumePoint:
     loop, own = run.loop, state.get(_OWN)
     loop.accumulation.reset(state.get("step", 0))
     loop.weighting.reset()
@@ -81,19 +81,19 @@ def restore(run: Run, state: dict[str, Any], position: bool) -> Start:
         loop.steps = 0
     if "random_state" in state:
         _restore_generators(state, loop.strategy.process.device)
-    return Start(epoch, loop.steps)
+    return ResumePoint(epoch, loop.steps)
 
 
 def is_pacelines(state: dict[str, Any]) -> bool:
     return _OWN in state
 
 
-def _division(run: Run) -> dict[str, Any]:
+def _division(run: TrainingState) -> dict[str, Any]:
     loop = run.loop
     return {"processes": loop.strategy.data_group.size, "global_batch_size": loop.global_batch_size.value}
 
 
-def _warn_of_changes(saved: dict[str, Any], now: dict[str, Any], run: Run) -> None:
+def _warn_of_changes(saved: dict[str, Any], now: dict[str, Any], run: TrainingState) -> None:
     if saved["global_batch_size"] != now["global_batch_size"]:
         process.warn(
             f"The checkpoint was saved with global_batch_size={saved['global_batch_size']}, and now it is "

@@ -11,7 +11,7 @@ from paceline._internal.checkpoint.storage.local import LocalFolder
 from paceline._internal.runtime.distributed.group import Group
 
 
-class Series:
+class Retention:
     def __init__(self, project: Folder, group: Group) -> None:
         self._project, self._group = project, group
         self._root = project.child("checkpoints")

@@ -13,14 +13,14 @@ import torch
 
 from paceline._internal.checkpoint import dcp, names, rank_state, serialization
 from paceline._internal.checkpoint.errors import together
-from paceline._internal.checkpoint.staging import Snapshots
-from paceline._internal.checkpoint.training_state import Run, bare
+from paceline._internal.checkpoint.staging import Stager
+from paceline._internal.checkpoint.training_state import TrainingState, bare
 from paceline._internal.checkpoint.transaction import Transaction
 from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.core.nested import tensors_in
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.zero1.consolidate import whole_outline
-from paceline._internal.optim.zero1.sharded_optimizer import Share, share_of
+from paceline._internal.optim.zero1.sharded_optimizer import ShardedOptimizerState, sharded_state_of
 from paceline._internal.runtime import process, xla
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.deepspeed.write_errors import write_errors_deferred
@@ -43,7 +43,7 @@ class Contents:
     plans: dict[str, Any] = field(default_factory=dict)
     parts: dict[str, list[torch.Tensor]] = field(default_factory=dict)
 
-    def detach(self, snapshots: Snapshots) -> None:
+    def detach(self, snapshots: Stager) -> None:
         """Stop sharing memory with the run."""
         self.states, self.parts = snapshots.take((self.states, self.parts))
 
@@ -66,7 +66,7 @@ class Contents:
 class Collector:
     """The processes of `group` collect together."""
 
-    def __init__(self, run: Run, group: Group, transaction: Transaction, safe_serialization: bool) -> None:
+    def __init__(self, run: TrainingState, group: Group, transaction: Transaction, safe_serialization: bool) -> None:
         self._group = group
         self._run, self._transaction, self._safe_serialization = run, transaction, safe_serialization
         self._contents = Contents(run.loop.steps)
@@ -88,7 +88,7 @@ class Collector:
         by_rank = {self._group.rank: own}
         if transaction.is_scattered:
             # Every copy gets them all, so that it is enough for any machine.
-            everyones = self._group.exchange("save_state (processes)", own)
+            everyones = self._group.all_gather_object("save_state (processes)", own)
             by_rank = dict(enumerate(everyones)) if transaction.is_keeper else {}
         self._contents.finished.update({names.process_state(rank): data for rank, data in by_rank.items()})
         return self._contents
@@ -114,7 +114,7 @@ class Collector:
         for index, model in run.sharded_models().items():
             self._add_sharded(names.sharded_model(index), "model", without_compile_prefix(bare(model).state_dict()))
         for index, optimizer in enumerate(run.optimizers()):
-            if (share := share_of(optimizer)) is not None:
+            if (share := sharded_state_of(optimizer)) is not None:
                 self._add_share(names.optimizer(index), optimizer, share)
             else:
                 self._add(names.optimizer(index), self._state_of(optimizer))
@@ -144,7 +144,7 @@ class Collector:
                 )
         return optimizer.state_dict()
 
-    def _add_share(self, name: str, optimizer: AcceleratedOptimizer, share: Share) -> None:
+    def _add_share(self, name: str, optimizer: AcceleratedOptimizer, share: ShardedOptimizerState) -> None:
         """Each process writes the tensors that it has, and the structure describes those of all."""
         own = share.contribution()
         if optimizer.fusion is not None:

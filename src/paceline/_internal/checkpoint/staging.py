@@ -16,7 +16,7 @@ T = TypeVar("T")
 _Kind = tuple[torch.Size, torch.dtype]
 
 
-class Snapshots:
+class Stager:
     """Keeps the memory of one copy from save to save: filling fresh pages takes several times as long as copying."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from paceline._internal.checkpoint.resharding import Stored
 from paceline._internal.checkpoint.serialization import identity
 from paceline._internal.checkpoint.training_state import bare
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
-from paceline._internal.optim.zero1.sharded_optimizer import share_of
+from paceline._internal.optim.zero1.sharded_optimizer import sharded_state_of
 from paceline._internal.runtime import xla
 from paceline._internal.strategies.unwrap import without_compile_prefix
 
@@ -77,7 +77,7 @@ def fit_optimizer(optimizer: AcceleratedOptimizer, stored: Stored) -> Apply:
             return torch.zeros_like(parameter, dtype=saved.dtype)
         return dcp.replicated_beside(parameter, saved) if saved.ndim else None
 
-    share = share_of(optimizer)
+    share = sharded_state_of(optimizer)
     if share is not None:
         stored.outline = share.own_part(stored.outline)
     is_sharded = share is not None or any(map(dcp.is_dtensor, optimizer.parameters()))

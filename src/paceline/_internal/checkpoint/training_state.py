@@ -12,10 +12,10 @@ from torch import nn
 
 from paceline._internal.checkpoint.dataloader_state import Positions
 from paceline._internal.checkpoint.dcp import is_dtensor
-from paceline._internal.loop.coordinator import TrainingLoop
+from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
-from paceline._internal.optim.zero1.sharded_optimizer import share_of
+from paceline._internal.optim.zero1.sharded_optimizer import sharded_state_of
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
@@ -23,7 +23,7 @@ Hook = Callable[..., None]
 
 
 @dataclass
-class Run:
+class TrainingState:
     """An Accelerator's state.
 
     Attributes:
@@ -31,7 +31,7 @@ class Run:
         custom: The objects given to `register_for_checkpointing`.
     """
 
-    loop: TrainingLoop
+    loop: StepCoordinator
     seeds: Callable[[], LoaderSeeds]
     custom: list[Any] = field(default_factory=list)
     save_hooks: OrderedDict[int, Hook] = field(default_factory=OrderedDict)
@@ -62,7 +62,7 @@ class Run:
     def sharded_models(self) -> dict[int, nn.Module]:
         """Models that hold DTensors, by their place among all models."""
         models = self.loop.prepared.models
-        if "torch.distributed.fsdp" in sys.modules and self.world.device_channel is not None:
+        if "torch.distributed.fsdp" in sys.modules and self.world.device_group is not None:
             from paceline._internal.strategies.fsdp.state_dict import reshard
 
             for model in models:
@@ -78,13 +78,13 @@ class Run:
 
     def needs_everyone(self) -> bool:
         """Whether saving and loading both need all processes."""
-        optimizers = [each for each in self.loop.prepared.optimizers if share_of(each) is None]
+        optimizers = [each for each in self.loop.prepared.optimizers if sharded_state_of(each) is None]
         has_zero = any(hasattr(each.optimizer, "consolidate_state_dict") for each in optimizers)
         return has_zero or bool(self.engines() or self.sharded_models())
 
     def has_shares(self) -> bool:
         """Whether `shard_optimizer` has divided an optimizer. Saving then needs all processes."""
-        return any(map(share_of, self.loop.prepared.optimizers))
+        return any(map(sharded_state_of, self.loop.prepared.optimizers))
 
     def whole_models(self) -> list[nn.Module]:
         """Models that every process has in full. Only these can be left to a hook, which may act on one process."""

@@ -42,7 +42,9 @@ class Transaction:
         self._is_leader = self._may_have_committed = False
         self._own_files: set[str] = set()
         is_inside = isinstance(target, LocalFolder) and target.path.is_dir()
-        self._id, self._created, is_inside = group.exchange("save_state", (new_id(), time.time(), is_inside))[0]
+        self._id, self._created, is_inside = group.all_gather_object("save_state", (new_id(), time.time(), is_inside))[
+            0
+        ]
         if isinstance(target, LocalFolder):
             # A folder that exists may be a mount point, and no rename crosses one.
             self._scratch = Scratch.within(target.path if is_inside else target.path.parent, self._id)

@@ -54,7 +54,7 @@ class Opened:
 @contextmanager
 def opened(folder: Folder, group: Group) -> Iterator[Opened]:
     """All processes call. Nothing is written to the checkpoint, so it may be read-only."""
-    id = group.exchange("load_state", new_id())[0]
+    id = group.all_gather_object("load_state", new_id())[0]
     claimed: list[Scratch] = []
     try:
         if isinstance(folder, RemoteFolder):
@@ -203,7 +203,7 @@ def _send(group: Group, holder: int, source: Path | None, destination: Path | No
                 file.write(block)
 
     for offset in itertools.count(0, _BLOCK):
-        block = group.share(everyone_succeeds(group, "load_state (send)", partial(read, offset)), holder)
+        block = group.broadcast_object(everyone_succeeds(group, "load_state (send)", partial(read, offset)), holder)
         everyone_succeeds(group, "load_state (receive)", partial(append, block))
         if len(block) < _BLOCK:
             return

@@ -47,7 +47,7 @@ def compare(one: list[Record], two: list[Record], tolerance: float | None) -> Ve
         _mark_noise(is_noise, first["gradients"])
         gap = _relative_gap(start, first["weights"], second["weights"], is_noise)
         if not gap <= tolerance:
-            cause = _cause(first, second, one[0]["is_exact"])
+            cause = _cause(first, second, one[0]["uses_global_batch"])
             return Verdict(False, f"The weights first differ at step {step}, by {gap:.1%} of their movement.\n{cause}")
         largest = max(largest, gap)
     if len(one) != len(two):
@@ -77,21 +77,23 @@ def _relative_gap(start: Record, first: Record, second: Record, is_noise: Record
     return math.sqrt(gap / movement) if movement else math.inf if gap else 0.0
 
 
-def _cause(first: Record, second: Record, is_exact: bool) -> str:
+def _cause(first: Record, second: Record, uses_global_batch: bool) -> str:
     sizes = len(first["samples"]), len(second["samples"])
     if any(weight.isnan().any() for weight in first["weights"].values()):
         cause = "training diverged. The weights are NaN on 1 process too."
     elif sizes[0] != sizes[1]:
         cause = f"batch size. The step has {sizes[0]} samples on 1 process, and {sizes[1]} on 2. {_CURE}"
     elif first["samples"] != second["samples"]:
-        cure = "Seed the data set's own randomness." if is_exact else _CURE
+        cure = "Seed the data set's own randomness." if uses_global_batch else _CURE
         cause = f"order. The step has other samples on 2 processes, or they are augmented differently. {cure}"
     elif not all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(first["rates"], second["rates"], strict=False)):
-        cure = "Make it independent of the processes." if is_exact else 'Pass Accelerator(scheduler_unit="step").'
+        cure = (
+            "Make it independent of the processes." if uses_global_batch else 'Pass Accelerator(scheduler_unit="step").'
+        )
         cause = f"learning rate. It is {first['rates'][0]:g} on 1 process, and {second['rates'][0]:g} on 2. {cure}"
-    elif first["has_dropout"] and not is_exact:
+    elif first["has_dropout"] and not uses_global_batch:
         cause = f"dropout, which draws other masks on 2 processes. {_CURE}"
-    elif first["has_batch_norm"] and not is_exact:
+    elif first["has_batch_norm"] and not uses_global_batch:
         cause = f"batch normalisation over other groups of samples. {_CURE}"
     else:
         cause = (

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.kwargs_handlers import DataLoaderConfiguration
-from paceline._internal.data.iteration import LoaderOwner
+from paceline._internal.data.iteration import LoaderListener
 from paceline._internal.data.loader import PreparedLoader
-from paceline._internal.data.prepare import Division, build_feed, deal_in_steps
-from paceline._internal.data.sources.dispatched import DispatchedFeed, SliceFunction
+from paceline._internal.data.prepare import ShardingSpec, build_feed, deal_in_steps
+from paceline._internal.data.sources.dispatched import DispatchedSource, SliceFunction
 from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group
 
@@ -41,7 +41,7 @@ class DataLoaderShard(PreparedLoader):
         config = DataLoaderConfiguration(
             dispatch_batches=False, non_blocking=_non_blocking, use_stateful_dataloader=use_stateful_dataloader
         )
-        division = Division(0, 1, config, process.current().world, already_sharded=False)
+        division = ShardingSpec(0, 1, config, process.current().world, already_sharded=False)
         loader = divide(_plain_loader(dataset, _drop_last, kwargs), division, device, rng_types)
         vars(self).update(vars(loader), skip_batches=skip_batches)
         self.progress.order.extra_generator = synchronized_generator
@@ -79,12 +79,12 @@ class DataLoaderDispatcher(PreparedLoader):
 
 
 def divide(
-    loader: DataLoader[Any], division: Division, device: torch.device | None, rng_types: Sequence[Any] | None
+    loader: DataLoader[Any], division: ShardingSpec, device: torch.device | None, rng_types: Sequence[Any] | None
 ) -> PreparedLoader:
     if not isinstance(loader, DataLoader):
         raise SettingError(f"Expected a torch DataLoader, but got a {type(loader).__name__}. Wrap it in a DataLoader.")
     feed = build_feed(loader, division)
-    kind = DataLoaderDispatcher if isinstance(feed, DispatchedFeed) else DataLoaderShard
+    kind = DataLoaderDispatcher if isinstance(feed, DispatchedSource) else DataLoaderShard
     return kind.around(
         feed,
         device=device,
@@ -139,7 +139,7 @@ def prepare_data_loader(
         non_blocking,
         use_stateful_dataloader,
     )
-    division = Division(
+    division = ShardingSpec(
         (0 if num_processes == 1 else rank) if process_index is None else process_index,
         size if num_processes is None else num_processes,
         config,
@@ -156,9 +156,9 @@ def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> Pre
     if not isinstance(num_batches, int) or num_batches < 0:
         raise SettingError(f"num_batches is {num_batches!r}, but it must be a whole number of at least 0.")
     if not isinstance(dataloader, PreparedLoader):
-        whole = Division(0, 1, DataLoaderConfiguration(dispatch_batches=False), already_sharded=False)
+        whole = ShardingSpec(0, 1, DataLoaderConfiguration(dispatch_batches=False), already_sharded=False)
         dataloader = divide(dataloader, whole, None, None)
-        dataloader.owner = LoaderOwner()  # No Accelerator is to take it for one of its own.
+        dataloader.owner = LoaderListener()  # No Accelerator is to take it for one of its own.
         dataloader.is_undivided = True
     return dataloader.skipping(num_batches)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
-class Step(NamedTuple):
+class StepPosition(NamedTuple):
     """A batch's place in an optimizer step, under `global_batch_size`.
 
     Attributes:
@@ -34,7 +34,7 @@ class Snapshot(NamedTuple):
 
 
 @dataclass(slots=True)
-class Ticket:
+class BatchInfo:
     """Goes with each batch. A round is one batch for every process; positions count the unprepared loader's batches.
 
     Attributes:
@@ -56,7 +56,7 @@ class Ticket:
     filler: bool = False
     round_has_filler: bool = False
     fillers_on_demand: bool = False
-    step: Step | None = None
+    step: StepPosition | None = None
     snapshot: Snapshot | None = None
 
     @property
@@ -64,4 +64,4 @@ class Ticket:
         return self.filler and self.fillers_on_demand
 
 
-Deal = tuple[Ticket, Any]
+Deal = tuple[BatchInfo, Any]

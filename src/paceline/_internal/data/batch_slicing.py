@@ -12,7 +12,7 @@ import torch
 
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.nested import children, is_container, is_namedtuple, leaves, rebuild
-from paceline._internal.data.sharding import Dealer, Part, Piece
+from paceline._internal.data.sharding import BatchSharder, RankBatch, SourceBatch
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -31,7 +31,7 @@ def count_rows(batch: Any) -> int:
     return len(batch) if isinstance(batch, (list, tuple)) else 1
 
 
-def take_rows(sources: list[Piece], rows: list[tuple[int, int]]) -> Any:
+def take_rows(sources: list[SourceBatch], rows: list[tuple[int, int]]) -> Any:
     """A batch made of the given (source, row) pairs."""
     used = sorted({source for source, _ in rows})
     size = sources[used[0]].size
@@ -77,16 +77,16 @@ def _has_rows(node: Any, size: int) -> bool:
     return isinstance(node, (list, tuple)) and (len(node) == size or all(_has_rows(item, size) for item in node))
 
 
-class CollatedDealer(Dealer):
+class CollatedBatchSharder(BatchSharder):
     """Deals batches that are already collated. A short last round is cut afresh into equal parts."""
 
-    def fill(self, group: list[Piece], head: list[Piece]) -> list[Part] | None:
+    def fill(self, group: list[SourceBatch], head: list[SourceBatch]) -> list[RankBatch] | None:
         try:
             return self._equal_parts(group, head, pad=True)
         except IndivisibleError:
             return None
 
-    def cut(self, piece: Piece, head: list[Piece], pad: bool) -> list[Part]:
+    def cut(self, piece: SourceBatch, head: list[SourceBatch], pad: bool) -> list[RankBatch]:
         try:
             try:
                 return self._equal_parts([piece], head, pad)
@@ -99,7 +99,7 @@ class CollatedDealer(Dealer):
                 "Pass dispatch_batches=False, which divides samples before they are collated."
             ) from None
 
-    def _equal_parts(self, group: list[Piece], head: list[Piece], pad: bool) -> list[Part]:
+    def _equal_parts(self, group: list[SourceBatch], head: list[SourceBatch], pad: bool) -> list[RankBatch]:
         sources = [*group, *head]
         rows = [(source, row) for source, piece in enumerate(sources) for row in range(piece.size)]
         real = sum(piece.size for piece in group)
@@ -107,7 +107,7 @@ class CollatedDealer(Dealer):
         padding = itertools.islice(itertools.cycle(rows[real:]), size * self.num_processes - real if pad else 0)
         rows = [*rows[:real], *padding]
         return [
-            Part(take_rows(sources, part), len(part), max(0, min(size, real - start)))
+            RankBatch(take_rows(sources, part), len(part), max(0, min(size, real - start)))
             for start in range(0, len(rows), size)
             for part in [rows[start : start + size]]
         ]

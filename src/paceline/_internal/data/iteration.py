@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from paceline._internal.data.batch_info import Snapshot, Ticket
+from paceline._internal.data.batch_info import BatchInfo, Snapshot
 from paceline._internal.runtime.distributed import world
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.rng import RandomState
@@ -13,17 +13,17 @@ if TYPE_CHECKING:
     from paceline._internal.data.loader import PreparedLoader
 
 
-class LoaderOwner:
+class LoaderListener:
     """Is told about a loader's batches. The default ignores them."""
 
-    def batch_begins(self, current: Pass, batch: Any) -> None:
+    def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         """The loop is about to get this batch."""
 
-    def batch_ends(self, current: Pass, is_complete: bool) -> None:
+    def batch_ends(self, current: LoaderIteration, is_complete: bool) -> None:
         """The loop has asked for the next batch (`is_complete`), or has let go of the loader."""
 
 
-class Pass:
+class LoaderIteration:
     """One iteration over a loader.
 
     Attributes:
@@ -33,7 +33,7 @@ class Pass:
         trained: `backward` has been called during this pass.
     """
 
-    ticket: Ticket
+    ticket: BatchInfo
 
     def __init__(self, loader: PreparedLoader, epoch: int, peers: Group, seed: int | None, joined: bool) -> None:
         self.loader = loader
@@ -41,7 +41,7 @@ class Pass:
         self.peers = peers
         self.seed = seed
         self.joined = joined
-        self.upcoming: Ticket | None = None
+        self.upcoming: BatchInfo | None = None
         self.trained = False
         self.is_closed = False
         self.batches = 0
@@ -65,7 +65,7 @@ class Pass:
             self._needs_everyone = True
             self.settle()
 
-    def admits(self, ticket: Ticket) -> bool:
+    def admits(self, ticket: BatchInfo) -> bool:
         """Whether the loop gets this batch."""
         if ticket.fillers_on_demand and not self.batches and not self.joined:
             # Nothing is known yet of what the loop does, so idle processes wait to hear from the others.
@@ -82,15 +82,15 @@ class Pass:
 
 
 # The pass that gave the latest batch comes last.
-open_passes: list[Pass] = []
+open_passes: list[LoaderIteration] = []
 
 
-def passes_of(owner: LoaderOwner) -> list[Pass]:
+def passes_of(owner: LoaderListener) -> list[LoaderIteration]:
     """The open passes of an owner's loaders, and of loaders that have none."""
     return [each for each in open_passes if each.loader.owner is owner or each.loader.owner is None]
 
 
-def latest_divided_pass() -> Pass | None:
+def latest_divided_pass() -> LoaderIteration | None:
     return next((each for each in reversed(open_passes) if not each.loader.is_undivided), None)
 
 

@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader
 
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.nested import send_to_device
-from paceline._internal.data.batch_info import Deal, Snapshot, Ticket
+from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot
 from paceline._internal.data.device_prefetch import InTransit, has_side_stream, start_copy
-from paceline._internal.data.iteration import LoaderOwner, Pass, open_passes
-from paceline._internal.data.loader_state import Progress
+from paceline._internal.data.iteration import LoaderIteration, LoaderListener, open_passes
+from paceline._internal.data.loader_state import LoaderState
 from paceline._internal.data.sampler_state import Order
 from paceline._internal.data.samplers import sampler_chain
-from paceline._internal.data.sources.base import Feed, Start
+from paceline._internal.data.sources.base import BatchSource, SourceStart
 from paceline._internal.runtime import process, rng
 from paceline._internal.runtime.distributed.group import Group
 
@@ -39,14 +39,14 @@ class PreparedLoader(DataLoader[Any]):
         uses_side_stream: Without `preload`, copy that batch on a stream of its own, if the device has streams.
     """
 
-    feed: Feed
-    progress: Progress
+    feed: BatchSource
+    progress: LoaderState
     device: torch.device | None = None
     rng_types: Sequence[Any] = ()
     non_blocking = False
     connected = True
     skip_batches = 0
-    owner: LoaderOwner | None = None
+    owner: LoaderListener | None = None
     choose_seed: Any = None
     training_error: Exception | None = None
     joined = False
@@ -56,9 +56,9 @@ class PreparedLoader(DataLoader[Any]):
     uses_side_stream = False
 
     @classmethod
-    def around(cls: type[_Loader], feed: Feed, **attributes: Any) -> _Loader:
+    def around(cls: type[_Loader], feed: BatchSource, **attributes: Any) -> _Loader:
         loader = cls.__new__(cls)
-        vars(loader).update(attributes, feed=feed, progress=Progress(Order(feed.loader)))
+        vars(loader).update(attributes, feed=feed, progress=LoaderState(Order(feed.loader)))
         return loader
 
     @property
@@ -189,7 +189,9 @@ class PreparedLoader(DataLoader[Any]):
             return None
         return functools.partial(start_copy, device=device, non_blocking=self.non_blocking or self.pin_memory)
 
-    def _close(self, current: Pass, outer: Pass | None, random_before: rng.RandomState | None) -> None:
+    def _close(
+        self, current: LoaderIteration, outer: LoaderIteration | None, random_before: rng.RandomState | None
+    ) -> None:
         """A pass that did not train, such as a peek or an evaluation, leaves a training run as it found it."""
         current.is_closed = True
         if current in open_passes:
@@ -205,7 +207,7 @@ class PreparedLoader(DataLoader[Any]):
     def _seed_after(self, seed: int) -> None:
         rng.reseed(rng.derive_seed(seed, "after", rng.seed_offset()), self.device)
 
-    def _enter(self, current: Pass, ticket: Ticket, batch: Any, upcoming: Deal | None) -> None:
+    def _enter(self, current: LoaderIteration, ticket: BatchInfo, batch: Any, upcoming: Deal | None) -> None:
         current.ticket, current.upcoming = ticket, upcoming and upcoming[0]
         current.snapshot = ticket.snapshot or current.snapshot
         current.samples += ticket.size
@@ -232,7 +234,7 @@ class PreparedLoader(DataLoader[Any]):
             self._seed_after(seed)
         return True
 
-    def _begin(self, pad: bool) -> tuple[Pass, Iterator[Deal], Deal | None]:
+    def _begin(self, pad: bool) -> tuple[LoaderIteration, Iterator[Deal], Deal | None]:
         progress = self.progress
         progress.set_epoch(progress.next_epoch())
         saved, progress.pending = progress.pending or {}, None
@@ -242,9 +244,9 @@ class PreparedLoader(DataLoader[Any]):
         seed = self._seed_epoch(progress.epoch)
         if seed is None:
             self._synchronize(peers)
-        current = progress.unfinished = Pass(self, progress.epoch, peers, seed, self.joined)
+        current = progress.unfinished = LoaderIteration(self, progress.epoch, peers, seed, self.joined)
         current.order_at_start = progress.order.state_dict()
-        start = Start(peers, seed, self.skip_batches, pad=pad, joined=self.joined)
+        start = SourceStart(peers, seed, self.skip_batches, pad=pad, joined=self.joined)
         if saved.get("consumed"):
             start.consumed, start.step_start = saved["consumed"], saved["step_start"]
             current.snapshot = start.snapshot = Snapshot(*saved["snapshot"]) if saved.get("snapshot") else None
@@ -296,7 +298,7 @@ class PreparedLoader(DataLoader[Any]):
             order.load_state_dict(before)
 
 
-def _read_noting_randomness(deals: Iterator[Deal], current: Pass) -> tuple[Deal | None, bool]:
+def _read_noting_randomness(deals: Iterator[Deal], current: LoaderIteration) -> tuple[Deal | None, bool]:
     """Read ahead. If reading draws random numbers, keep the state from before, so that a resumed run can repeat it."""
     before = rng.capture()
     deal = next(deals, None)

@@ -57,7 +57,7 @@ class CollateCounted(CollateTagged):
         return Tagged(len(item), self.collate(item))
 
 
-class Relay:
+class SamplerProxy:
     """The sampler of an engine: it passes on whatever the feed has dealt."""
 
     def __init__(self) -> None:
@@ -135,7 +135,7 @@ class SeededStream(_Proxy, IterableDataset[Any]):
                 rng.reseed(rng.derive_seed(seed, position))
 
 
-class DealtStream(_Proxy, IterableDataset[Tagged]):
+class ShardedStream(_Proxy, IterableDataset[Tagged]):
     """A process's batches of samples, each with its ticket."""
 
     _shard: IterableDatasetShard

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from paceline._internal.core.errors import SettingError
-from paceline._internal.data.iteration import Pass
+from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.data.sampler_state import Order
 
 
-class Progress:
+class LoaderState:
     """Shared by a loader and the copies that `skip_first_batches` makes of it.
 
     Attributes:
@@ -23,7 +23,7 @@ class Progress:
         self.order = order
         self.epoch = epoch
         self.seed: int | None = None
-        self.unfinished: Pass | None = None
+        self.unfinished: LoaderIteration | None = None
         self.pending: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,14 +42,14 @@ class Progress:
             return chosen
         return self.epoch + (self.unfinished is not None and self.unfinished.trained)
 
-    def return_to(self, outer: Pass) -> None:
+    def return_to(self, outer: LoaderIteration) -> None:
         """Another pass has come and gone in the middle of this one."""
         self.set_epoch(outer.epoch)
         self.unfinished = outer
         if outer.upcoming is None:
             self.finish(outer)
 
-    def finish(self, current: Pass) -> None:
+    def finish(self, current: LoaderIteration) -> None:
         if self.unfinished is current:
             self.epoch, self.unfinished = current.epoch + 1, None
             self.order.note_own_changes()

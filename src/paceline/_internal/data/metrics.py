@@ -19,7 +19,7 @@ from paceline._internal.core.nested import (
     recursively_apply,
     tensors_in,
 )
-from paceline._internal.data.batch_info import Ticket
+from paceline._internal.data.batch_info import BatchInfo
 from paceline._internal.runtime.distributed.collectives import BatchMark, exchange_at, gather_rows, layout_of
 from paceline._internal.runtime.distributed.group import Group, describe_by_rank
 
@@ -43,7 +43,7 @@ class MetricGathering:
         lengths: The lengths of the values that were passed.
     """
 
-    def __init__(self, group: Group, ticket: Ticket | None, full_size: int | None, as_objects: bool) -> None:
+    def __init__(self, group: Group, ticket: BatchInfo | None, full_size: int | None, as_objects: bool) -> None:
         self._group = group
         self._ticket = ticket
         self._full_size = full_size

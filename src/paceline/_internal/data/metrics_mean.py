@@ -31,7 +31,7 @@ def mean_over(loader: PreparedLoader, function: Callable[[Any], Any], group: Gro
             # A mean over nothing is NaN, and must not spread.
             sums[key] = sums.get(key, 0) + torch.where(weight > 0, mean * weight, 0)
             weights[key] = weights.get(key, 0) + weight
-    reports = group.exchange("mean_over", {key: (sums[key].cpu(), weights[key].cpu()) for key in sums})
+    reports = group.all_gather_object("mean_over", {key: (sums[key].cpu(), weights[key].cpu()) for key in sums})
     means = {}
     for key in dict.fromkeys(key for report in reports for key in report):
         parts = [report[key] for report in reports if key in report]

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.kwargs_handlers import DataLoaderConfiguration
 from paceline._internal.core.settings import Resolved, conflict
-from paceline._internal.data.batch_slicing import CollatedDealer
+from paceline._internal.data.batch_slicing import CollatedBatchSharder
 from paceline._internal.data.loader_copies import has_own_iteration, is_stateful, variant
 from paceline._internal.data.samplers import (
     BatchSamplerShard,
@@ -21,19 +21,19 @@ from paceline._internal.data.samplers import (
     SeedableRandomSampler,
     sampler_chain,
 )
-from paceline._internal.data.sharding import Dealer
-from paceline._internal.data.sources.base import Feed
-from paceline._internal.data.sources.dispatched import DealtFeed, DispatchedFeed, SliceFunction
-from paceline._internal.data.sources.iterable import ShardedStreamFeed, StreamFeed
-from paceline._internal.data.sources.map_style import IndexedFeed
-from paceline._internal.data.sources.presharded import PreshardedFeed
+from paceline._internal.data.sharding import BatchSharder
+from paceline._internal.data.sources.base import BatchSource
+from paceline._internal.data.sources.dispatched import CollatedSource, DispatchedSource, SliceFunction
+from paceline._internal.data.sources.iterable import IterableSource, ShardedIterableSource
+from paceline._internal.data.sources.map_style import MapStyleSource
+from paceline._internal.data.sources.presharded import PreshardedSource
 from paceline._internal.runtime.distributed.group import Group
 
 _KEEP_ORIGINAL_ORDER = "Remove it: global_batch_size divides the batches itself."
 
 
 @dataclass
-class Division:
+class ShardingSpec:
     """Everything that decides how one loader is divided.
 
     Attributes:
@@ -53,10 +53,10 @@ class Division:
     already_sharded: bool | None = None
 
 
-def build_feed(original: DataLoader[Any], division: Division) -> Feed:
+def build_feed(original: DataLoader[Any], division: ShardingSpec) -> BatchSource:
     if getattr(original, "next_iter_state", None) is not None:
         raise SettingError("This loader has had a state loaded. Prepare it first, and load the state into the result.")
-    config, is_exact = division.config, division.global_batch_size is not None
+    config, uses_global_batch = division.config, division.global_batch_size is not None
     stateful = config.use_stateful_dataloader or is_stateful(original)
     if config.use_stateful_dataloader and has_own_iteration(original) and not is_stateful(original):
         raise UnsupportedError(
@@ -67,7 +67,7 @@ def build_feed(original: DataLoader[Any], division: Division) -> Feed:
     variant(loader, stateful)  # Fails now, rather than at the first batch, if torchdata is missing.
     is_stream = isinstance(loader.dataset, IterableDataset)
     is_sharded = _shards_itself(loader) if division.already_sharded is None else division.already_sharded
-    if is_exact:
+    if uses_global_batch:
         _refuse_contradictions(loader, division, is_sharded)
     if is_sharded and config.dispatch_batches:
         raise conflict("dispatch_batches=True", "a loader that is already sharded", "Use one or the other.")
@@ -80,22 +80,22 @@ def build_feed(original: DataLoader[Any], division: Division) -> Feed:
     if is_sharded:
         reader = _reader(loader, stateful)
         has_equal_shares = any(type(link) is DistributedSampler for link in sampler_chain(loader))
-        return reader if has_equal_shares else PreshardedFeed(reader, config.even_batches)
-    if dispatches or (is_exact and (is_stream or loader.batch_sampler is None)):
+        return reader if has_equal_shares else PreshardedSource(reader, config.even_batches)
+    if dispatches or (uses_global_batch and (is_stream or loader.batch_sampler is None)):
         reader = _reader(loader, stateful)
-        dealer = _dealer(CollatedDealer, reader.dealer, division)
-        return (DispatchedFeed if dispatches else DealtFeed)(reader, dealer, division.slice_fn)
+        dealer = _dealer(CollatedBatchSharder, reader.dealer, division)
+        return (DispatchedSource if dispatches else CollatedSource)(reader, dealer, division.slice_fn)
     if is_stream:
         return _stream_feed(loader, division, stateful)
     if loader.batch_sampler is None:
-        return IndexedFeed(loader, _dealer(Dealer, Dealer(), division), stateful)
+        return MapStyleSource(loader, _dealer(BatchSharder, BatchSharder(), division), stateful)
     shard = BatchSamplerShard(
         loader.batch_sampler, division.size, division.rank, config.split_batches, config.even_batches
     )
-    return IndexedFeed(variant(loader, batch_sampler=shard), shard, stateful)
+    return MapStyleSource(variant(loader, batch_sampler=shard), shard, stateful)
 
 
-def deal_in_steps(feed: Feed, division: Division) -> SettingError | None:
+def deal_in_steps(feed: BatchSource, division: ShardingSpec) -> SettingError | None:
     """Apply `global_batch_size`. Returns why the loader cannot be trained on, if it cannot."""
     setting, dealer = division.global_batch_size, feed.dealer
     assert setting is not None
@@ -113,38 +113,40 @@ def deal_in_steps(feed: Feed, division: Division) -> SettingError | None:
     return None
 
 
-def _dealer(kind: Callable[..., Dealer], source: Dealer, division: Division) -> Dealer:
+def _dealer(kind: Callable[..., BatchSharder], source: BatchSharder, division: ShardingSpec) -> BatchSharder:
     config = division.config
     return kind(
         division.size, division.rank, source.batch_size, source.drop_last, config.split_batches, config.even_batches
     )
 
 
-def _reader(loader: DataLoader[Any], stateful: bool) -> Feed:
+def _reader(loader: DataLoader[Any], stateful: bool) -> BatchSource:
     """Every batch of the loader, as it is."""
     if isinstance(loader.dataset, IterableDataset):
-        return StreamFeed(loader, stateful)
+        return IterableSource(loader, stateful)
     sampler = loader.batch_sampler
-    dealer = Dealer(batch_size=getattr(sampler, "batch_size", None), drop_last=getattr(sampler, "drop_last", False))
-    return IndexedFeed(loader, dealer, stateful)
+    dealer = BatchSharder(
+        batch_size=getattr(sampler, "batch_size", None), drop_last=getattr(sampler, "drop_last", False)
+    )
+    return MapStyleSource(loader, dealer, stateful)
 
 
-def _stream_feed(loader: DataLoader[Any], division: Division, stateful: bool) -> Feed:
+def _stream_feed(loader: DataLoader[Any], division: ShardingSpec, stateful: bool) -> BatchSource:
     config, dataset = division.config, loader.dataset
     if division.size == 1:
-        return StreamFeed(loader, stateful)
+        return IterableSource(loader, stateful)
     if _is_hub_stream(dataset) and not config.split_batches and getattr(dataset, "num_shards", 0) >= division.size:
         own = dataset.shard(num_shards=division.size, index=division.rank)  # type: ignore[attr-defined]
-        return PreshardedFeed(StreamFeed(variant(loader, dataset=own), stateful), config.even_batches)
+        return PreshardedSource(IterableSource(variant(loader, dataset=own), stateful), config.even_batches)
     if loader.batch_size is None or has_own_iteration(loader) or stateful:
-        reader = StreamFeed(loader, stateful)
-        return DealtFeed(reader, _dealer(CollatedDealer, reader.dealer, division))
+        reader = IterableSource(loader, stateful)
+        return CollatedSource(reader, _dealer(CollatedBatchSharder, reader.dealer, division))
     assert isinstance(dataset, IterableDataset)
     shard = IterableDatasetShard(
         dataset, loader.batch_size, loader.drop_last, division.size, division.rank, config.split_batches
     )
     shard.even_batches = config.even_batches
-    return ShardedStreamFeed(variant(loader, dataset=shard), shard)
+    return ShardedIterableSource(variant(loader, dataset=shard), shard)
 
 
 def _is_hub_stream(dataset: object) -> bool:
@@ -155,14 +157,14 @@ def _shards_itself(loader: DataLoader[Any]) -> bool:
     sharders: Sequence[Any] = [loader.batch_sampler, loader.dataset, *sampler_chain(loader)]
     return any(
         (isinstance(each, DistributedSampler) and each.num_replicas > 1)
-        or (isinstance(each, Dealer) and each.num_processes > 1)
+        or (isinstance(each, BatchSharder) and each.num_processes > 1)
         # This is what datasets' `split_dataset_by_node` leaves on a stream.
         or (_is_hub_stream(each) and getattr(getattr(each, "_distributed", None), "world_size", 1) > 1)
         for each in sharders
     )
 
 
-def _refuse_contradictions(loader: DataLoader[Any], division: Division, is_sharded: bool) -> None:
+def _refuse_contradictions(loader: DataLoader[Any], division: ShardingSpec, is_sharded: bool) -> None:
     setting, config = division.global_batch_size, division.config
     if config.split_batches:
         raise conflict("split_batches=True", setting, _KEEP_ORIGINAL_ORDER)
@@ -176,21 +178,21 @@ def _refuse_contradictions(loader: DataLoader[Any], division: Division, is_shard
         raise conflict("The loader's in_order=False", setting, "Remove it: the order would depend on timing.")
 
 
-def _fix_shuffle(loader: Any, division: Division, is_shared: bool) -> None:
+def _fix_shuffle(loader: Any, division: ShardingSpec, is_shared: bool) -> None:
     """Give a plain shuffle a source of randomness that all processes can share."""
     *outer, shuffle = sampler_chain(loader)
     if shuffle is loader.batch_sampler or not hasattr(shuffle, "generator"):
         return
-    is_exact = division.global_batch_size is not None
-    if type(shuffle) is RandomSampler and (is_exact or division.config.use_seedable_sampler):
+    uses_global_batch = division.global_batch_size is not None
+    if type(shuffle) is RandomSampler and (uses_global_batch or division.config.use_seedable_sampler):
         seed = torch.initial_seed() if division.config.data_seed is None else division.config.data_seed
         replacement: Any = SeedableRandomSampler(
             shuffle.data_source,
             shuffle.replacement,
             vars(shuffle)["_num_samples"],
-            data_seed=division.peers.share(seed) if is_shared and not is_exact else seed,
+            data_seed=division.peers.broadcast_object(seed) if is_shared and not uses_global_batch else seed,
         )
-    elif is_shared and not is_exact and not division.config.use_seedable_sampler and shuffle.generator is None:
+    elif is_shared and not uses_global_batch and not division.config.use_seedable_sampler and shuffle.generator is None:
         # Any other sampler stays the user's own object, whose weights or indices may change later.
         replacement = copy.copy(shuffle) if type(shuffle) is RandomSampler else shuffle
         replacement.generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))

@@ -116,10 +116,10 @@ def agreed_draws(sampler: Iterable[Any], peers: Group) -> Iterator[Any]:
     iterator = iter(sampler)
     batches = itertools.chain(list(itertools.islice(iterator, 1)), iterator)
     operation = "the start of a shuffled loader"
-    if rng.is_unchanged(before) or len(set(peers.exchange(operation, rng.fingerprint(before)))) == 1:
+    if rng.is_unchanged(before) or len(set(peers.all_gather_object(operation, rng.fingerprint(before)))) == 1:
         yield from batches
     elif isinstance(sampler, Sized):
-        yield from peers.share(list(batches))
+        yield from peers.broadcast_object(list(batches))
     else:
         raise UsageError(
             f"{type(sampler).__name__} shuffles with global generators that differ between the processes, so they "

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from paceline._internal.data.batch_info import Deal
-from paceline._internal.data.sharding import Dealer, chunks, pieces_of
+from paceline._internal.data.sharding import BatchSharder, chunks, pieces_of
 
 
 class SeedableRandomSampler(RandomSampler):
@@ -30,7 +30,7 @@ class SeedableRandomSampler(RandomSampler):
         self.epoch = epoch
 
 
-class BatchSamplerShard(Dealer, BatchSampler):
+class BatchSamplerShard(BatchSharder, BatchSampler):
     """One process's share of a batch sampler. See `DataLoaderConfiguration` for the options."""
 
     def __init__(
@@ -65,7 +65,7 @@ class BatchSamplerShard(Dealer, BatchSampler):
         return (indices for ticket, indices in self.deals(pieces_of(self.batch_sampler)) if not ticket.is_spare)
 
 
-class IterableDatasetShard(Dealer, IterableDataset[Any]):
+class IterableDatasetShard(BatchSharder, IterableDataset[Any]):
     """One process's share of a stream that every process reads whole."""
 
     def __init__(

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from paceline._internal.core.errors import SettingError
-from paceline._internal.data.batch_info import Deal, Snapshot, Step, Ticket
+from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot, StepPosition
 
 
-class Piece(NamedTuple):
+class SourceBatch(NamedTuple):
     """One batch of the unprepared loader: its indices, its samples, or the collated result."""
 
     content: Any
@@ -21,7 +21,7 @@ class Piece(NamedTuple):
     snapshot: Snapshot | None = None
 
 
-class Part(NamedTuple):
+class RankBatch(NamedTuple):
     """What one process gets."""
 
     content: Any
@@ -30,19 +30,19 @@ class Part(NamedTuple):
 
 
 @dataclass(slots=True)
-class Round:
+class GlobalBatch:
     """A part for each process. Processes beyond the parts repeat the last one, as fillers."""
 
-    parts: list[Part]
+    parts: list[RankBatch]
     first: int
-    last: Piece
+    last: SourceBatch
     fillers_on_demand: bool = False
-    step: Step | None = None
+    step: StepPosition | None = None
 
     def deal(self, rank: int, processes: int) -> Deal:
         index = min(rank, len(self.parts) - 1)
         part, filler = self.parts[index], index != rank
-        ticket = Ticket(
+        ticket = BatchInfo(
             size=part.size,
             real=0 if filler else part.real,
             position=self.first + index,
@@ -57,8 +57,8 @@ class Round:
         return ticket, part.content
 
 
-def pieces_of(batches: Iterable[Any]) -> Iterator[Piece]:
-    return (Piece(batch, len(batch), position) for position, batch in enumerate(batches))
+def pieces_of(batches: Iterable[Any]) -> Iterator[SourceBatch]:
+    return (SourceBatch(batch, len(batch), position) for position, batch in enumerate(batches))
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -67,7 +67,7 @@ def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
         yield chunk
 
 
-class Dealer:
+class BatchSharder:
     """Deals batches that are lists. The attributes are read at each iteration, since Trainer overwrites some.
 
     Attributes:
@@ -113,11 +113,13 @@ class Dealer:
         """None without `global_batch_size`, and where sizes vary."""
         return self.step_samples // self.batch_size if self.step_samples and self.batch_size else None
 
-    def deals(self, pieces: Iterable[Piece], pad: bool = True) -> Iterator[Deal]:
+    def deals(self, pieces: Iterable[SourceBatch], pad: bool = True) -> Iterator[Deal]:
         """This process's share."""
         return (each.deal(self.process_index, self.num_processes) for each in self.rounds(pieces, pad))
 
-    def rounds(self, pieces: Iterable[Piece], pad: bool = True, head: list[Piece] | None = None) -> Iterator[Round]:
+    def rounds(
+        self, pieces: Iterable[SourceBatch], pad: bool = True, head: list[SourceBatch] | None = None
+    ) -> Iterator[GlobalBatch]:
         """Every process's share. Padding comes from `head`, or the first pieces. `pad=False` is for evaluation."""
         if self.step_samples is not None and pad:
             return self._step_rounds(pieces)
@@ -127,12 +129,12 @@ class Dealer:
         deal = self._split_rounds if self.split_batches else self._whole_rounds
         return deal(iter(pieces), pad and self.even_batches, pad and not self.even_batches, head or [])
 
-    def steps(self, pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    def steps(self, pieces: Iterable[SourceBatch]) -> Iterator[list[SourceBatch]]:
         """The batches of each optimizer step. Where sizes vary, a step ends once it has enough samples."""
         if self.batches_per_step is not None:
             yield from chunks(pieces, self.batches_per_step)
             return
-        step: list[Piece] = []
+        step: list[SourceBatch] = []
         samples = 0
         for piece in pieces:
             step.append(piece)
@@ -157,27 +159,27 @@ class Dealer:
             return rounds
         return rounds + (rest > (self.process_index if ragged else 0))
 
-    def fill(self, group: list[Piece], head: list[Piece]) -> list[Part] | None:
+    def fill(self, group: list[SourceBatch], head: list[SourceBatch]) -> list[RankBatch] | None:
         """Equal parts for all processes from a short last round. None if it cannot be padded."""
         if self.batch_size is None:
             repeats = itertools.islice(itertools.cycle(head), self.num_processes - len(group))
-            return _whole(group).parts + [Part(piece.content, piece.size, 0) for piece in repeats]
+            return _whole(group).parts + [RankBatch(piece.content, piece.size, 0) for piece in repeats]
         spare = itertools.cycle([sample for piece in head for sample in piece.content])
         contents = [piece.content for piece in group] + [[]] * (self.num_processes - len(group))
         parts = _whole(group[:-1]).parts if len(group) > 1 else []
         for content in contents[len(parts) :]:
             padded = [*content, *itertools.islice(spare, max(0, self.batch_size - len(content)))]
-            parts.append(Part(padded, len(padded), len(content)))
+            parts.append(RankBatch(padded, len(padded), len(content)))
         return parts
 
-    def cut(self, piece: Piece, head: list[Piece], pad: bool) -> list[Part]:
+    def cut(self, piece: SourceBatch, head: list[SourceBatch], pad: bool) -> list[RankBatch]:
         """One batch as a part for each process."""
         size = self._part_size if piece.size <= self.batch_size else math.ceil(piece.size / self.num_processes)
         samples = list(piece.content)
         if pad:
             samples += itertools.islice(itertools.cycle(head[0].content), size * self.num_processes - piece.size)
         return [
-            Part(part, len(part), max(0, min(size, piece.size - index * size)))
+            RankBatch(part, len(part), max(0, min(size, piece.size - index * size)))
             for index, part in enumerate(chunks(samples, size))
         ]
 
@@ -185,18 +187,20 @@ class Dealer:
     def _part_size(self) -> int:
         return int(self.batch_size // self.num_processes)
 
-    def _step_rounds(self, pieces: Iterable[Piece]) -> Iterator[Round]:
+    def _step_rounds(self, pieces: Iterable[SourceBatch]) -> Iterator[GlobalBatch]:
         processes = self.num_processes
         for step in self.steps(pieces):
             groups = [step[start : start + processes] for start in range(0, len(step), processes)]
             samples = sum(piece.size for piece in step)
             for index, group in enumerate(groups):
                 dealt = _whole(group)
-                dealt.step = Step(step[0].position, samples, index, len(groups))
+                dealt.step = StepPosition(step[0].position, samples, index, len(groups))
                 yield dealt
 
-    def _whole_rounds(self, pieces: Iterator[Piece], pad: bool, ragged: bool, head: list[Piece]) -> Iterator[Round]:
-        ahead: list[Piece] = []
+    def _whole_rounds(
+        self, pieces: Iterator[SourceBatch], pad: bool, ragged: bool, head: list[SourceBatch]
+    ) -> Iterator[GlobalBatch]:
+        ahead: list[SourceBatch] = []
         while group := ahead + list(itertools.islice(pieces, self.num_processes - len(ahead))):
             head = head or group
             lacks_batches = len(group) < self.num_processes
@@ -211,11 +215,15 @@ class Dealer:
                 dealt.parts = self.fill(group, head) or dealt.parts
             yield dealt
 
-    def _split_rounds(self, pieces: Iterator[Piece], pad: bool, ragged: bool, head: list[Piece]) -> Iterator[Round]:
+    def _split_rounds(
+        self, pieces: Iterator[SourceBatch], pad: bool, ragged: bool, head: list[SourceBatch]
+    ) -> Iterator[GlobalBatch]:
         for piece in pieces:
             head = head or [piece]
-            yield Round(self.cut(piece, head, pad), piece.position, piece, fillers_on_demand=ragged)
+            yield GlobalBatch(self.cut(piece, head, pad), piece.position, piece, fillers_on_demand=ragged)
 
 
-def _whole(group: list[Piece]) -> Round:
-    return Round([Part(piece.content, piece.size, piece.size) for piece in group], group[0].position, group[-1])
+def _whole(group: list[SourceBatch]) -> GlobalBatch:
+    return GlobalBatch(
+        [RankBatch(piece.content, piece.size, piece.size) for piece in group], group[0].position, group[-1]
+    )

@@ -23,8 +23,8 @@ from paceline._internal.core.settings.stalls import recorder_variables
 from paceline._internal.core.settings.training import DEBUG
 from paceline._internal.launch import failures
 from paceline._internal.launch.job import Job
-from paceline._internal.launch.orphan_reaper import Guardian
-from paceline._internal.launch.rendezvous import CONNECTION_ERRORS, MeetingError, open_meeting
+from paceline._internal.launch.orphan_reaper import OrphanReaper
+from paceline._internal.launch.rendezvous import CONNECTION_ERRORS, RendezvousError, open_meeting
 from paceline._internal.launch.signals import WARNINGS, Signals
 from paceline._internal.launch.workers import SAVED, SAVED_ON_SIGNAL, SECONDS_AFTER_FAILURE, Ending, Worker, Workers
 from paceline._internal.runtime.distributed.startup_barrier import FRESH_STORE_VARIABLE
@@ -58,7 +58,7 @@ class Agent(LocalElasticAgent):
             monitor_interval=job[launch.MONITOR_INTERVAL].value,
         )
         super().__init__(spec, self._plan_logs(), start_method="fork")
-        self._guardian = Guardian(self._scratch.name)
+        self._guardian = OrphanReaper(self._scratch.name)
         self._workers = Workers({}, Path(), 0, signal_groups=False)
         self._stop_signal: signal.Signals | None = None
         self._has_ended_elsewhere = False
@@ -76,7 +76,7 @@ class Agent(LocalElasticAgent):
                     self._meeting.end_job(self._ending.code)
         except SignalException as stop:  # From torch's own handler, in the moment in which workers start.
             return Ending(128 + int(stop.sigval))
-        except MeetingError as error:
+        except RendezvousError as error:
             return Ending(self._ending.code or 1, str(error))
         finally:
             self._meeting.shutdown()
@@ -109,7 +109,9 @@ class Agent(LocalElasticAgent):
                 return
             except CONNECTION_ERRORS:
                 self._meeting.disconnect()
-        raise MeetingError(f"The connection to {self._job.venue} keeps breaking. Check that no other program uses it.")
+        raise RendezvousError(
+            f"The connection to {self._job.venue} keeps breaking. Check that no other program uses it."
+        )
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         job, folder = self._job, tempfile.mkdtemp(dir=self._scratch.name)

@@ -25,7 +25,7 @@ from paceline._internal.core.settings.launching import NUM_CPU_THREADS_PER_PROCE
 from paceline._internal.launch.failures import report_to_launcher
 from paceline._internal.runtime import process
 from paceline._internal.runtime.partial_state import PartialState
-from paceline._internal.runtime.watchdog.watchdog import stop_watch
+from paceline._internal.runtime.watchdog.watchdog import stop_watchdog
 
 RESULT = "result"
 STREAMS = ("stdout", "stderr")
@@ -57,7 +57,7 @@ def run_forked(folder: Path, function: Callable[..., Any], args: Sequence[Any]) 
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         atexit._clear()
         _take_over_output(folder)
-        process.leave()  # An Accelerator that the parent has made stands for one process.
+        process.destroy()  # An Accelerator that the parent has made stands for one process.
         PartialState._reset_state()
         if threads := THREADS.resolve().value:
             torch.set_num_threads(threads)
@@ -66,7 +66,7 @@ def run_forked(folder: Path, function: Callable[..., Any], args: Sequence[Any]) 
             if not thread.daemon and thread is not threading.current_thread():
                 thread.join()
         atexit._run_exitfuncs()
-        stop_watch()
+        stop_watchdog()
         for child in multiprocessing.active_children():
             child.terminate()
     finally:

@@ -36,7 +36,7 @@ from paceline._internal.launch import hardware
 from paceline._internal.launch.allocator import allocator_environment
 from paceline._internal.launch.mpirun import under_mpirun
 from paceline._internal.launch.remote import runs_elsewhere
-from paceline._internal.launch.rendezvous_config import Venue, machine_range, plan_venue
+from paceline._internal.launch.rendezvous_config import RendezvousConfig, machine_range, plan_venue
 from paceline._internal.launch.tpu.planning import plan_tpu
 from paceline._internal.runtime.environments.detect import Task, detect_task
 
@@ -60,7 +60,7 @@ class Job:
     command: list[str] = field(default_factory=list)
     processes: int = 1
     environment: dict[str, str] = field(default_factory=dict)
-    venue: Venue = field(default_factory=Venue)
+    venue: RendezvousConfig = field(default_factory=RendezvousConfig)
     notes: list[str] = field(default_factory=list)
     started_by: str | None = None
 

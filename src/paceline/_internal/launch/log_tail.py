@@ -10,7 +10,7 @@ from string import Template
 from paceline._internal.launch.function_worker import STREAMS
 
 
-class Relay:
+class LogTail:
     """`prefix` starts each line, with `${rank}`, `${local_rank}` and `${role_name}` filled in."""
 
     def __init__(self, folder: Path, prefix: str | None, processes: int) -> None:

@@ -24,7 +24,7 @@ from paceline._internal.core.settings.training import CPU, MIXED_PRECISION
 if TYPE_CHECKING:
     from paceline._internal.launch.agent import Agent
     from paceline._internal.launch.job import Job
-    from paceline._internal.launch.log_tail import Relay
+    from paceline._internal.launch.log_tail import LogTail
     from paceline._internal.launch.workers import Ending
 
 
@@ -90,7 +90,7 @@ def _launch(
     from paceline._internal.launch import function_worker as worker
     from paceline._internal.launch.agent import Agent
     from paceline._internal.launch.job import Job, lay_out
-    from paceline._internal.launch.log_tail import Relay
+    from paceline._internal.launch.log_tail import LogTail
 
     if not callable(function):
         raise SettingError(f"Expected a function, but got {type(function).__name__}. Pass `train`, not `train()`.")
@@ -108,7 +108,7 @@ def _launch(
             job.environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         job.command = [sys.executable, "-m", worker.__name__, name]
         agent = Agent(job, (lambda: worker.run_forked(folder, function, args)) if forks else None)
-        ending = _supervise(agent, Relay(folder, prefix, job.processes))
+        ending = _supervise(agent, LogTail(folder, prefix, job.processes))
         if ending.code:
             raise LaunchError(ending.summary or f"The processes ended with code {ending.code}.")
         return _load_result(folder / worker.RESULT)
@@ -135,7 +135,7 @@ def _can_fork(job: Job) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _supervise(agent: Agent, relay: Relay) -> Ending:
+def _supervise(agent: Agent, relay: LogTail) -> Ending:
     """On a new thread, since OpenMP hangs in forks of a thread that has used it. Signals stay the kernel's, too."""
     outcome: Future[Ending] = Future()
 

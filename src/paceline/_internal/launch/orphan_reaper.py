@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterable
 
 
-class Guardian:
+class OrphanReaper:
     def __init__(self, folder: str) -> None:
         """`folder` is removed after the workers."""
         self._process = None

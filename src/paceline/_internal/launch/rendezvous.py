@@ -30,11 +30,11 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 _SECONDS_OF_SILENCE = 60.0
 
 
-class MeetingError(PacelineError, ConnectionError):
+class RendezvousError(PacelineError, ConnectionError):
     """The machines of a job did not come together."""
 
 
-class Meeting(RendezvousHandler):
+class Rendezvous(RendezvousHandler):
     """A launcher that is alone. Its store listens on loopback only."""
 
     code_elsewhere: int | None = None
@@ -98,7 +98,7 @@ class Meeting(RendezvousHandler):
         return True
 
 
-class ClusterMeeting(Meeting):
+class ClusterRendezvous(Rendezvous):
     """Several machines. Static jobs use torch's c10d rendezvous too, since its static one cannot agree on a restart."""
 
     def __init__(self, job: Job) -> None:
@@ -119,12 +119,12 @@ class ClusterMeeting(Meeting):
             with patch_environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1), self._explaining_delay():
                 met = handler.next_rendezvous()
         except rendezvous.RendezvousTimeoutError:
-            raise MeetingError(
+            raise RendezvousError(
                 f"Fewer than {venue.fewest} machines came to {venue} in {venue.options['join_timeout']} s. Start the "
                 "same command on each, or allow more time with --rdzv_conf join_timeout=SECONDS."
             ) from None
         except (rendezvous.RendezvousClosedError, rendezvous.RendezvousGracefulExitError):
-            raise MeetingError(f"The job at {venue} has ended on another machine.") from None
+            raise RendezvousError(f"The job at {venue} has ended on another machine.") from None
         if met.rank == 0:
             is_first = self._server is not None and self._workers_store is None
             self._workers_store = self._server if self._server and is_first else serve_store(venue.address, 0)
@@ -273,10 +273,10 @@ class ClusterMeeting(Meeting):
                 problem = error.strerror or str(error)
             else:
                 if self._has_met:
-                    raise MeetingError(f"The job has ended on the machine at {venue}.")
+                    raise RendezvousError(f"The job has ended on the machine at {venue}.")
             waited = time.monotonic() - start
             if waited > venue.options["join_timeout"]:
-                raise MeetingError(
+                raise RendezvousError(
                     f"Cannot reach machine 0 at {venue}: {problem}. Start the launcher there, and check "
                     "--main_process_ip, --main_process_port and the firewall."
                 )
@@ -286,5 +286,5 @@ class ClusterMeeting(Meeting):
             time.sleep(0.5)
 
 
-def open_meeting(job: Job) -> Meeting:
-    return Meeting(job) if job.venue.most == 1 else ClusterMeeting(job)
+def open_meeting(job: Job) -> Rendezvous:
+    return Rendezvous(job) if job.venue.most == 1 else ClusterRendezvous(job)

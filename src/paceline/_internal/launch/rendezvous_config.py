@@ -15,7 +15,7 @@ DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True)
-class Venue:
+class RendezvousConfig:
     """Attributes:
     fewest, most: The number of machines. They differ in an elastic job.
     is_host: Whether this machine keeps the store. None leaves that to whichever has the address.
@@ -40,7 +40,7 @@ def machine_range(count: int | str) -> tuple[int, int]:
     return int(bounds[0]), int(bounds[-1])
 
 
-def plan_venue(settings: Mapping[Setting[Any], Resolved[Any]]) -> Venue:
+def plan_venue(settings: Mapping[Setting[Any], Resolved[Any]]) -> RendezvousConfig:
     count, rank = settings[machines.NUM_MACHINES], settings[machines.MACHINE_RANK]
     options = dict(settings[machines.RDZV_CONF].value)
     fewest, most = machine_range(count.value)
@@ -49,7 +49,7 @@ def plan_venue(settings: Mapping[Setting[Any], Resolved[Any]]) -> Venue:
     address, port = settings[machines.MAIN_PROCESS_IP].value, settings[machines.MAIN_PROCESS_PORT].value
     run_id = options.pop("rdzv_id", "none")
     if most == 1:
-        return Venue(port=port, run_id=run_id)
+        return RendezvousConfig(port=port, run_id=run_id)
     address, written_port = _split_endpoint(options.pop("rdzv_endpoint", None) or address or "")
     if not address:
         raise SettingError(f"{count} needs a place to meet. Pass --main_process_ip with machine 0's name or address.")
@@ -62,7 +62,9 @@ def plan_venue(settings: Mapping[Setting[Any], Resolved[Any]]) -> Venue:
         )
     is_host = options.pop("is_host", rank.value == 0 if is_static else None)
     options.setdefault("join_timeout", options.pop("timeout", 900))
-    return Venue(fewest, most, rank.value or 0, address, written_port or port or DEFAULT_PORT, is_host, run_id, options)
+    return RendezvousConfig(
+        fewest, most, rank.value or 0, address, written_port or port or DEFAULT_PORT, is_host, run_id, options
+    )
 
 
 def _split_endpoint(endpoint: str) -> tuple[str | None, int | None]:

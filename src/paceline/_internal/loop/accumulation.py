@@ -10,7 +10,7 @@ from torch import nn
 
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.kwargs_handlers import GradientAccumulationPlugin
-from paceline._internal.data.iteration import LoaderOwner, Pass, open_passes, passes_of
+from paceline._internal.data.iteration import LoaderIteration, LoaderListener, open_passes, passes_of
 from paceline._internal.loop.prepared import Prepared
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
@@ -23,7 +23,7 @@ class Accumulation:
         blocks: How many blocks have been entered.
     """
 
-    def __init__(self, plugin: GradientAccumulationPlugin, owner: LoaderOwner) -> None:
+    def __init__(self, plugin: GradientAccumulationPlugin, owner: LoaderListener) -> None:
         self.plugin = plugin
         self.owner = owner
         self.reset()
@@ -51,13 +51,13 @@ class Accumulation:
     def sync_gradients(self, sync: bool) -> None:
         self._sync = sync
 
-    def latest_pass(self) -> Pass | None:
+    def latest_pass(self) -> LoaderIteration | None:
         if open_passes and open_passes[-1].loader.owner is self.owner:
             return open_passes[-1]
         passes = passes_of(self.owner)
         return passes[-1] if passes else None
 
-    def training_pass(self) -> Pass | None:
+    def training_pass(self) -> LoaderIteration | None:
         """The pass whose batch a backward belongs to."""
         return self.latest_pass()
 
@@ -89,7 +89,7 @@ class Accumulation:
 class LoaderDrivenAccumulation(Accumulation):
     """Under `global_batch_size`, each batch's ticket says whether it ends the step."""
 
-    def __init__(self, plugin: GradientAccumulationPlugin, owner: LoaderOwner, prepared: Prepared) -> None:
+    def __init__(self, plugin: GradientAccumulationPlugin, owner: LoaderListener, prepared: Prepared) -> None:
         super().__init__(plugin, owner)
         self._prepared = prepared
 
@@ -111,10 +111,10 @@ class LoaderDrivenAccumulation(Accumulation):
     def sync_gradients(self, sync: bool) -> None:
         raise UsageError("Under global_batch_size the loader decides where a step ends: do not set sync_gradients.")
 
-    def stepping_passes(self) -> list[Pass]:
+    def stepping_passes(self) -> list[LoaderIteration]:
         return [each for each in passes_of(self.owner) if each.ticket.step is not None]
 
-    def training_pass(self) -> Pass | None:
+    def training_pass(self) -> LoaderIteration | None:
         if len(open_passes) < 2:
             return self.latest_pass()
         stepping = self.stepping_passes()

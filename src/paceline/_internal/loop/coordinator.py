@@ -12,20 +12,20 @@ from torch import nn
 from paceline._internal.core.errors import SettingError, UsageError
 from paceline._internal.core.kwargs_handlers import GradientAccumulationPlugin
 from paceline._internal.core.settings import Resolved
-from paceline._internal.data.iteration import LoaderOwner, Pass
+from paceline._internal.data.iteration import LoaderIteration, LoaderListener
 from paceline._internal.loop.accumulation import Accumulation, LoaderDrivenAccumulation
-from paceline._internal.loop.global_batch import ExactSteps
+from paceline._internal.loop.global_batch import GlobalBatchSteps
 from paceline._internal.loop.loss_weighting import Contribution, LossWeighting, Weight, known_value
-from paceline._internal.loop.padding_batches import BufferShield, gradients_discarded
+from paceline._internal.loop.padding_batches import BufferGuard, gradients_discarded
 from paceline._internal.loop.prepared import Prepared
-from paceline._internal.loop.usage_warnings import Advice
+from paceline._internal.loop.usage_warnings import UsageWarnings
 from paceline._internal.optim.optimizer import AcceleratedOptimizer, Closure, StepControl
 from paceline._internal.strategies.base import Strategy
 
 _NOTHING = nullcontext()
 
 
-class TrainingLoop(LoaderOwner, StepControl):
+class StepCoordinator(LoaderListener, StepControl):
     """Prepared loaders and optimizers report to this object.
 
     Attributes:
@@ -43,23 +43,25 @@ class TrainingLoop(LoaderOwner, StepControl):
     ) -> None:
         self.strategy = strategy
         self.global_batch_size = global_batch_size
-        self.is_exact = global_batch_size.value is not None
+        self.uses_global_batch = global_batch_size.value is not None
         self.prepared = Prepared()
-        self.advice = Advice(self.prepared)
+        self.advice = UsageWarnings(self.prepared)
         self.accumulation = Accumulation(plugin, self)
-        self._exact: ExactSteps | None = None
-        if self.is_exact:
+        self._exact: GlobalBatchSteps | None = None
+        if self.uses_global_batch:
             self.accumulation = LoaderDrivenAccumulation(plugin, self, self.prepared)
-            self._exact = ExactSteps(global_batch_size, self.accumulation, strategy, self.prepared, self.advice)
-        self.weighting = LossWeighting(strategy, rounds_alike=self.is_exact and strategy.precision.mode != "no")
+            self._exact = GlobalBatchSteps(global_batch_size, self.accumulation, strategy, self.prepared, self.advice)
+        self.weighting = LossWeighting(
+            strategy, rounds_alike=self.uses_global_batch and strategy.precision.mode != "no"
+        )
         self.steps = 0
         self.is_mid_step = False
-        self.between_batches: list[Callable[[Pass], None]] = []
+        self.between_batches: list[Callable[[LoaderIteration], None]] = []
         self.before_work: list[Callable[[], None]] = []
         self.after_step: list[Callable[[], None]] = []
-        self.on_batch: list[Callable[[Pass, Any], None]] = []
-        self.finished_pass: Pass | None = None
-        self._shields: dict[Pass, BufferShield] = {}
+        self.on_batch: list[Callable[[LoaderIteration, Any], None]] = []
+        self.finished_pass: LoaderIteration | None = None
+        self._shields: dict[LoaderIteration, BufferGuard] = {}
         self._open_blocks = 0
         self._unsynced_blocks = 0
         self._backwards = 0
@@ -83,16 +85,16 @@ class TrainingLoop(LoaderOwner, StepControl):
         self.finished_pass = None
         self._stepped.clear()
 
-    def batch_begins(self, current: Pass, batch: Any) -> None:
+    def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         self.strategy.batch_begins(current, batch)
         for listener in self.on_batch:
             listener(current, batch)
         if current.ticket.filler:
-            self._shields[current] = BufferShield(self.prepared.models)
+            self._shields[current] = BufferGuard(self.prepared.models)
         if self._exact is not None:
             self._exact.batch_begins()
 
-    def batch_ends(self, current: Pass, is_complete: bool) -> None:
+    def batch_ends(self, current: LoaderIteration, is_complete: bool) -> None:
         if current in self._shields:
             self._shields.pop(current).remove()
         if self._exact is not None:
@@ -111,7 +113,7 @@ class TrainingLoop(LoaderOwner, StepControl):
         accumulation.enter(models)
         self._open_blocks += 1
         try:
-            if self.is_exact or accumulation.sync_gradients or accumulation.plugin.sync_each_batch:
+            if self.uses_global_batch or accumulation.sync_gradients or accumulation.plugin.sync_each_batch:
                 yield
             else:
                 with ExitStack() as stack:
@@ -143,7 +145,7 @@ class TrainingLoop(LoaderOwner, StepControl):
             current.needs_everyone()
             current.trained = True
         loss, weight = self.strategy.join_sequence_parts(loss, weight)
-        call = self._exact_call(current, weight) if self.is_exact else self._counted_call(current, weight)
+        call = self._exact_call(current, weight) if self.uses_global_batch else self._counted_call(current, weight)
         if self.is_mid_step and self.strategy.keeps_gradients_local and not self.accumulation.other_models():
             self.advice.check_gradients_survived()
         factor, correction = self.weighting.factors(call)
@@ -169,7 +171,7 @@ class TrainingLoop(LoaderOwner, StepControl):
             self._exact.note_step_call(optimizer)
         if self.sync_gradients:
             return True
-        if not self.is_exact:
+        if not self.uses_global_batch:
             self.advice.note_wait(optimizer, self.accumulation.num_steps)
         return False
 
@@ -187,7 +189,7 @@ class TrainingLoop(LoaderOwner, StepControl):
     def step(self, optimizer: AcceleratedOptimizer, closure: Closure | None) -> Any:
         self.strategy.before_step(optimizer)
         scaling = self.strategy.precision.scaling
-        if closure is not None and (scaling is not None or self.is_exact):
+        if closure is not None and (scaling is not None or self.uses_global_batch):
             cause = "fp16's gradient scaler" if scaling is not None else str(self.global_batch_size)
             raise UsageError(f"optimizer.step(closure) does not work with {cause}. Call backward before step().")
         with self._exact.same_randomness_everywhere(optimizer) if self._exact else _NOTHING:
@@ -214,7 +216,7 @@ class TrainingLoop(LoaderOwner, StepControl):
         others = {p for model in self.accumulation.other_models() for p in model.parameters() if p not in own}
         return [parameter for parameter in self.prepared.parameters() if parameter not in others]
 
-    def _counted_call(self, current: Pass | None, weight: Weight | None) -> Contribution:
+    def _counted_call(self, current: LoaderIteration | None, weight: Weight | None) -> Contribution:
         accumulation = self.accumulation
         self._backwards += 1
         batches = accumulation.num_steps * self.strategy.data_group.size
@@ -229,7 +231,7 @@ class TrainingLoop(LoaderOwner, StepControl):
             parameters=self._window_parameters,
         )
 
-    def _exact_call(self, current: Pass | None, weight: Weight | None) -> Contribution:
+    def _exact_call(self, current: LoaderIteration | None, weight: Weight | None) -> Contribution:
         assert self._exact is not None
         step, is_first = self._exact.admit_backward(current, bool(self._unsynced_blocks))
         assert current is not None

@@ -6,24 +6,24 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.settings import Resolved
-from paceline._internal.data.batch_info import Step, Ticket
-from paceline._internal.data.iteration import Pass, open_passes
+from paceline._internal.data.batch_info import BatchInfo, StepPosition
+from paceline._internal.data.iteration import LoaderIteration, open_passes
 from paceline._internal.loop.accumulation import LoaderDrivenAccumulation
 from paceline._internal.loop.prepared import Prepared
-from paceline._internal.loop.usage_warnings import Advice
+from paceline._internal.loop.usage_warnings import UsageWarnings
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.runtime import rng
 from paceline._internal.strategies.base import Strategy
 
 
-class ExactSteps:
+class GlobalBatchSteps:
     def __init__(
         self,
         setting: Resolved[int | None],
         accumulation: LoaderDrivenAccumulation,
         strategy: Strategy,
         prepared: Prepared,
-        advice: Advice,
+        advice: UsageWarnings,
     ) -> None:
         self._setting = setting
         self._accumulation = accumulation
@@ -31,7 +31,7 @@ class ExactSteps:
         self._prepared = prepared
         self._advice = advice
         self._unsynced: ExitStack | None = None
-        self._ticket: Ticket | None = None  # Of the latest backward.
+        self._ticket: BatchInfo | None = None  # Of the latest backward.
         self._asked_to_step: list[AcceleratedOptimizer] = []  # Since that backward.
 
     def batch_begins(self) -> None:
@@ -42,7 +42,7 @@ class ExactSteps:
             for model in self._prepared.models:
                 self._unsynced.enter_context(self._strategy.no_sync(model))
 
-    def batch_ends(self, current: Pass) -> None:
+    def batch_ends(self, current: LoaderIteration) -> None:
         self._resume_syncing()
         if current.is_last and current.ticket.step is not None and not current.trained:
             dealer = current.loader.feed.dealer
@@ -53,7 +53,7 @@ class ExactSteps:
                     "evaluation, prepare_data_loader(loader, evaluation_mode=True) keeps every process busy.",
                 )
 
-    def admit_backward(self, current: Pass | None, in_no_sync: bool) -> tuple[Step, bool]:
+    def admit_backward(self, current: LoaderIteration | None, in_no_sync: bool) -> tuple[StepPosition, bool]:
         """The batch's place in its step, and whether this is the step's first backward."""
         setting = self._setting
         if current is not None and current.loader.training_error is not None:
@@ -124,7 +124,7 @@ class ExactSteps:
             self._unsynced.close()
             self._unsynced = None
 
-    def _check_loaders_agree(self, ticket: Ticket, step: Step) -> None:
+    def _check_loaders_agree(self, ticket: BatchInfo, step: StepPosition) -> None:
         for other in self._accumulation.stepping_passes():
             theirs = other.ticket.step
             assert theirs is not None

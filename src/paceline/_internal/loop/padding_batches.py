@@ -30,7 +30,7 @@ def gradients_discarded(parameters: Iterable[torch.Tensor], unless: torch.Tensor
             handle.remove()
 
 
-class BufferShield:
+class BufferGuard:
     """Lets modules in training mode update copies of their buffers, which are then thrown away."""
 
     def __init__(self, models: Iterable[nn.Module]) -> None:

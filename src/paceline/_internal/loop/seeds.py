@@ -35,7 +35,7 @@ class LoaderSeeds:
         if self.base is None or not is_derived(torch.initial_seed()):
             self.base = torch.initial_seed()
         if data_seed is None and own is not None:
-            return process.current().world.share(own)
-        seed = process.current().world.share(self.base) if data_seed is None else data_seed
+            return process.current().world.broadcast_object(own)
+        seed = process.current().world.broadcast_object(self.base) if data_seed is None else data_seed
         # Two loaders of one length must not shuffle alike.
         return derive_seed(seed, "loader", ordinal) if ordinal else seed

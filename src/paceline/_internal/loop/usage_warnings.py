@@ -20,7 +20,7 @@ class _Record:
     rate: Any = None
 
 
-class Advice:
+class UsageWarnings:
     def __init__(self, prepared: Prepared) -> None:
         self.warnings = Warnings()
         self._prepared = prepared

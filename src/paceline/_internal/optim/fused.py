@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
-from paceline._internal.optim.zero1.sharded_optimizer import share_of
+from paceline._internal.optim.zero1.sharded_optimizer import sharded_state_of
 
 _FULL = (torch.float32, torch.float64)
 _ANY = (*_FULL, torch.float16, torch.bfloat16)
@@ -101,7 +101,7 @@ class Fusion:
             if gradient.is_sparse or gradient.dtype != parameter.dtype or not _has_same_layout(gradient, parameter):
                 return False
             if needs_momentum and self._optimizer.state.get(parameter, {}).get("momentum_buffer") is None:
-                share = share_of(self._optimizer)
+                share = sharded_state_of(self._optimizer)
                 if share is None or not share.is_foreign(parameter):
                     return False
         return True

@@ -81,7 +81,7 @@ class AcceleratedScheduler:
 
     def _report(self, metrics: Any, *args: Any, **kwargs: Any) -> None:
         """Processes that saw different metrics would cut their rates at different times, and drift apart."""
-        reports = process.current().world.exchange("scheduler.step(metric)", float(metrics))
+        reports = process.current().world.all_gather_object("scheduler.step(metric)", float(metrics))
         if len(set(map(repr, reports))) > 1:
             metrics = sum(reports) / len(reports)
             self._warnings.once(

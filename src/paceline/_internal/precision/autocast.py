@@ -20,7 +20,7 @@ def convert_to_fp32(tensor: Any) -> Any:
     )
 
 
-class WideningForward:
+class AutocastForward:
     """Calls a function, under autocast if it has arguments for that, and widens the outputs.
 
     It is an object rather than a closure, so that a copied or unpickled model runs its own weights.
@@ -45,17 +45,17 @@ class WideningForward:
 
 def convert_outputs_to_fp32(model_forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a function so that its 16-bit float outputs are widened."""
-    return WideningForward(model_forward)
+    return AutocastForward(model_forward)
 
 
 def add_autocast(model: nn.Module, arguments: dict[str, Any]) -> None:
     remove_autocast(model)
-    model.forward = WideningForward(model.forward, arguments)
+    model.forward = AutocastForward(model.forward, arguments)
 
 
 def remove_autocast(model: nn.Module) -> None:
     forward = vars(model).get("forward")
-    if isinstance(forward, WideningForward):
+    if isinstance(forward, AutocastForward):
         del model.forward
         if model.forward != forward.__wrapped__:
             model.forward = forward.__wrapped__

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from paceline._internal.precision.autocast import WideningForward
+from paceline._internal.precision.autocast import AutocastForward
 
 Forward = Callable[..., Any]
 
@@ -18,7 +18,7 @@ class InnerForward:
     def __init__(self, function: Forward) -> None:
         self.__wrapped__ = function
 
-    __getattr__ = WideningForward.__getattr__
+    __getattr__ = AutocastForward.__getattr__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -26,16 +26,16 @@ class InnerForward:
 
 def wrap_forward(model: nn.Module, wrap: Callable[[Forward], InnerForward]) -> None:
     outer = model.forward
-    if isinstance(outer, WideningForward):
+    if isinstance(outer, AutocastForward):
         outer.__wrapped__ = wrap(outer.__wrapped__)
     else:
         model.forward = wrap(outer)
 
 
-def wrappers_of(model: nn.Module) -> Iterator[WideningForward | InnerForward]:
+def wrappers_of(model: nn.Module) -> Iterator[AutocastForward | InnerForward]:
     """From the outermost inwards."""
     forward = vars(model).get("forward")
-    while isinstance(forward, (WideningForward, InnerForward)):
+    while isinstance(forward, (AutocastForward, InnerForward)):
         yield forward
         forward = forward.__wrapped__
 

@@ -10,7 +10,7 @@ from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.settings.training import TORCH_DEVICE
 from paceline._internal.runtime import xla
-from paceline._internal.runtime.environments.detect import Place
+from paceline._internal.runtime.environments.detect import RankInfo
 
 CPU = torch.device("cpu")
 
@@ -30,7 +30,7 @@ def device_module(device: torch.device | str) -> Any:
     return xla if torch.device(device).type == "xla" else torch.get_device_module(device)
 
 
-def select_device(place: Place, cpu: bool) -> torch.device:
+def select_device(place: RankInfo, cpu: bool) -> torch.device:
     """Choose this process's device, and make it the current one."""
     if cpu:
         return CPU
@@ -58,7 +58,7 @@ def select_device(place: Place, cpu: bool) -> torch.device:
     return device
 
 
-def _device_index(place: Place, device_type: str) -> int:
+def _device_index(place: RankInfo, device_type: str) -> int:
     if not place.launched:
         return torch.accelerator.current_device_index()
     count = torch.accelerator.device_count()

@@ -85,7 +85,7 @@ def find_executable_batch_size(
                 return result
             steps.compare(voters, attempt.news)
             smaller = reduce_batch_size_fn() if reduce_batch_size_fn else int(batch_size * 0.9)
-            batch_size = min(voters.exchange(_VOTE, smaller))
+            batch_size = min(voters.all_gather_object(_VOTE, smaller))
         raise UsageError("Memory ran out at every batch size. Use a smaller model, shorter inputs or sharding.")
 
     return search

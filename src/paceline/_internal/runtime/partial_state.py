@@ -14,12 +14,12 @@ from paceline._internal.core.settings.training import DEBUG
 from paceline._internal.runtime import process
 from paceline._internal.runtime.devices import accelerator_type, distributed_type_for
 from paceline._internal.runtime.distributed.mesh import connected
-from paceline._internal.runtime.rank_helpers import ProcessRoles
+from paceline._internal.runtime.rank_helpers import RankHelpers
 
 _GROUP_OPTIONS = ("backend", "init_method", "timeout")
 
 
-class PartialState(ProcessRoles):
+class PartialState(RankHelpers):
     """Connects this process to the others, if it is not yet, and describes it.
 
     Args:
@@ -36,7 +36,7 @@ class PartialState(ProcessRoles):
         unknown = kwargs.keys() - _GROUP_OPTIONS
         if unknown:
             raise SettingError(f"PartialState got {', '.join(unknown)}, but it takes cpu, {', '.join(_GROUP_OPTIONS)}.")
-        joined = process.join(cpu, **kwargs)
+        joined = process.init(cpu, **kwargs)
         uses_deepspeed = USE_DEEPSPEED.resolve().value
         if uses_deepspeed:
             joined = connected(joined)
@@ -80,6 +80,6 @@ class PartialState(ProcessRoles):
     def destroy_process_group(self, group: dist.ProcessGroup | None = None) -> None:
         """Destroy `group`, or else the group of all processes."""
         if group is None:
-            process.leave()
+            process.destroy()
         else:
             dist.destroy_process_group(group)

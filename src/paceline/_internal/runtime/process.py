@@ -20,28 +20,28 @@ from paceline._internal.runtime.affinity import set_numa_affinity
 from paceline._internal.runtime.devices import select_device
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.distributed.init_process_group import start_group, watch_existing_group
-from paceline._internal.runtime.environments.detect import Place, detect_place
-from paceline._internal.runtime.watchdog.watchdog import stop_watch
+from paceline._internal.runtime.environments.detect import RankInfo, detect_rank
+from paceline._internal.runtime.watchdog.watchdog import stop_watchdog
 
 
 @dataclass(frozen=True)
-class Process:
-    place: Place
+class DistributedContext:
+    place: RankInfo
     device: torch.device
     world: Group
     backend: str | None
 
 
-_current: Process | None = None
+_current: DistributedContext | None = None
 _device_is_settled = False
 
 
-def join(
+def init(
     cpu: bool = False, backend: str | None = None, init_method: str | None = None, timeout: timedelta | None = None
-) -> Process:
+) -> DistributedContext:
     """Connect to the other processes, once. Later calls share the group, and may only ask for the CPU."""
     global _current, _device_is_settled
-    if _current is not None and _current.world.device_channel is not _default_channel():
+    if _current is not None and _current.world.device_group is not _default_channel():
         _current = None  # The script made or destroyed a group itself.
     cpu = cpu or CPU.resolve().value
     if _current is None:
@@ -54,29 +54,29 @@ def join(
     return _current
 
 
-def current() -> Process:
+def current() -> DistributedContext:
     """This process, connected with default options if it is not yet."""
-    if _current is not None and _current.world.device_channel is _default_channel():
+    if _current is not None and _current.world.device_group is _default_channel():
         return _current
-    return join()
+    return init()
 
 
 def unsettle_device() -> None:
-    """Let the next `join` choose a device afresh. The group stays."""
+    """Let the next `init` choose a device afresh. The group stays."""
     global _device_is_settled
     _device_is_settled = False
 
 
-def leave() -> None:
+def destroy() -> None:
     """Destroy the group."""
     global _current
     _current = None
-    stop_watch()
+    stop_watchdog()
     if _default_channel() is not None:
         dist.destroy_process_group()
 
 
-def place() -> Place:
+def place() -> RankInfo:
     """Where this process stands, without connecting."""
     return _current.place if _current is not None else _place_in_group()
 
@@ -107,15 +107,15 @@ def _default_channel() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
-def _place_in_group() -> Place:
-    found, channel = detect_place(), _default_channel()
+def _place_in_group() -> RankInfo:
+    found, channel = detect_rank(), _default_channel()
     if channel is None:
         return found
     local_rank = found.local_rank if found.launched else channel.rank()
-    return Place(channel.rank(), channel.size(), local_rank, launched=True)
+    return RankInfo(channel.rank(), channel.size(), local_rank, launched=True)
 
 
-def _connect(cpu: bool, backend: str | None, init_method: str | None, timeout: timedelta | None) -> Process:
+def _connect(cpu: bool, backend: str | None, init_method: str | None, timeout: timedelta | None) -> DistributedContext:
     found = _place_in_group()
     device = select_device(found, cpu)
     if ENABLE_CPU_AFFINITY.resolve().value:
@@ -128,11 +128,11 @@ def _connect(cpu: bool, backend: str | None, init_method: str | None, timeout: t
         watch_existing_group(found, carrier)
     channel = _default_channel()
     if channel is None:
-        return Process(found, device, Group(device=device), None)
-    return Process(found, device, Group.around(channel, carrier, timeout), str(dist.get_backend()))
+        return DistributedContext(found, device, Group(device=device), None)
+    return DistributedContext(found, device, Group.around(channel, carrier, timeout), str(dist.get_backend()))
 
 
-def _adjust_group(process: Process, backend: str | None, timeout: timedelta | None) -> None:
+def _adjust_group(process: DistributedContext, backend: str | None, timeout: timedelta | None) -> None:
     """Apply options that arrive when the group already stands."""
     if process.world.size == 1:
         return
@@ -142,11 +142,11 @@ def _adjust_group(process: Process, backend: str | None, timeout: timedelta | No
             f"{process.backend!r}. Pass it to the first Accelerator, PartialState or TrainingArguments."
         )
     if timeout is not None:
-        for channel in {process.world.device_channel, process.world.host_channel}:
+        for channel in {process.world.device_group, process.world.cpu_group}:
             dist.distributed_c10d._set_pg_timeout(timeout, channel)
 
 
 def _leave_at_exit(owner: int) -> None:
     # After a crash the peers may never answer, and a forked child does not own the group.
     if os.getpid() == owner and not hasattr(sys, "last_value"):
-        leave()
+        destroy()

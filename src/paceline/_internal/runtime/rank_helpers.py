@@ -19,7 +19,7 @@ from paceline._internal.runtime.distributed import world
 Function = Callable[..., Any]
 
 
-class ProcessRoles:
+class RankHelpers:
     """Holds plain values only: transformers pickles a `PartialState` with its training arguments."""
 
     device: torch.device
@@ -27,7 +27,7 @@ class ProcessRoles:
     process_index: int
     local_process_index: int
 
-    def _take_place(self, joined: process.Process) -> None:
+    def _take_place(self, joined: process.DistributedContext) -> None:
         self.device = joined.device
         self.num_processes = joined.place.size
         self.process_index = joined.place.rank

@@ -123,12 +123,12 @@ def synchronize(group: Group, rng_type: RNGType | str, generator: torch.Generato
     if kind == "generator":
         if generator is None:
             raise SettingError("rng_type is 'generator', but no generator was given. Pass generator=...")
-        generator.set_state(group.share(generator.get_state()))
+        generator.set_state(group.broadcast_object(generator.get_state()))
     elif kind == "torch":
-        torch.set_rng_state(group.share(torch.get_rng_state()))
+        torch.set_rng_state(group.broadcast_object(torch.get_rng_state()))
     elif kind == accelerator_type() or kind == "xla" == process.current().device.type:
         module = device_module(kind)
-        module.set_rng_state(group.share(module.get_rng_state()))
+        module.set_rng_state(group.broadcast_object(module.get_rng_state()))
     else:
         choices = ", ".join(filter(None, ("torch", "generator", accelerator_type())))
         raise SettingError(f"rng_type is {kind!r}, but this machine has only these generators: {choices}.")

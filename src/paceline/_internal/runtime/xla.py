@@ -11,7 +11,7 @@ from paceline._internal.core.errors import UnsupportedError, UsageError
 from paceline._internal.core.nested import recursively_apply, tensors_in
 from paceline._internal.core.settings.platforms import TPU
 from paceline._internal.runtime.environments import tpu
-from paceline._internal.runtime.environments.detect import Place
+from paceline._internal.runtime.environments.detect import RankInfo
 from paceline._internal.runtime.environments.tpu import load
 
 _device: torch.device | None = None
@@ -22,7 +22,7 @@ def is_wanted() -> bool:
     return wanted.value if wanted.is_given else tpu.has_tpu()
 
 
-def connect(place: Place) -> torch.device:
+def connect(place: RankInfo) -> torch.device:
     """Start the runtime, with one device for this process."""
     global _device
     if _device is not None:

@@ -12,13 +12,13 @@ from torch import nn
 
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import UnsupportedError
-from paceline._internal.data.iteration import Pass
+from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.distributed.group import Group
-from paceline._internal.runtime.process import Process
+from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.options import StrategyOptions
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
 
@@ -30,7 +30,7 @@ class RunShape(NamedTuple):
 
     accumulation_steps: int
     scheduler_advances: int
-    is_exact: bool
+    uses_global_batch: bool
 
 
 class Strategy:
@@ -48,7 +48,7 @@ class Strategy:
     state_layout: Literal["replicated", "dtensor", "engine"] = "replicated"
     shards_optimizer = False
 
-    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+    def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         self.process = process
         self.precision = precision
         self.options = options
@@ -61,7 +61,7 @@ class Strategy:
     def takes_as_optimizer(self, value: object) -> bool:
         return isinstance(value, torch.optim.Optimizer)
 
-    def expect(self, batch_sizes: Sequence[int], schedulers: Sequence[Any], run: RunShape) -> None:
+    def configure(self, batch_sizes: Sequence[int], schedulers: Sequence[Any], run: RunShape) -> None:
         """Models are about to be prepared, beside loaders of these batch sizes and these schedulers."""
 
     def prepare_model(
@@ -77,7 +77,7 @@ class Strategy:
         """Whether this is a wrapper that must not be wrapped again."""
         return False
 
-    def adopt_model(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def register_wrapped_model(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         """A model has come to `prepare` in its wrapper."""
 
     def refresh_precision(self, model: nn.Module) -> None:
@@ -101,10 +101,10 @@ class Strategy:
         """A loader has just been divided."""
         loader.uses_side_stream = self.options.fast_path
 
-    def batch_begins(self, current: Pass, batch: Any) -> None:
+    def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         """The loop is about to get this batch."""
 
-    def batch_ends(self, current: Pass) -> None:
+    def batch_ends(self, current: LoaderIteration) -> None:
         """The loop has finished with its batch."""
 
     def split_sequences(self, loader: Any) -> Any:
@@ -125,7 +125,7 @@ class Strategy:
         """The tensors that autograd hands the gradients of `parameters` to."""
         return parameters
 
-    def settle(self, model: nn.Module) -> None:
+    def reshard(self, model: nn.Module) -> None:
         """Make `model.parameters()` the tensors that optimizers hold. A forward pass may leave gathered copies."""
 
     def forget_models(self) -> None:

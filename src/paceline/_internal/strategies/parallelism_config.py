@@ -175,14 +175,14 @@ class ParallelismConfig:
             fields["tp_handler"]["plan"] = {name: str(style) for name, style in self.tp_handler.plan.items()}
         return fields
 
-    def mesh(self, joined: process.Process) -> Mesh:
+    def mesh(self, joined: process.DistributedContext) -> Mesh:
         """The mesh for the sizes as they are now. The first call for them must be made on every process."""
         self.check(joined.place.size)
         return mesh_of(joined, self.sizes)
 
     def build_device_mesh(self, device_type: str) -> DeviceMesh:
         """The mesh that an Accelerator with this config uses."""
-        joined = process.join(cpu=device_type == "cpu")
+        joined = process.init(cpu=device_type == "cpu")
         if joined.device.type != device_type:
             raise SettingError(f"A mesh of {device_type} devices was asked for, but this process has {joined.device}.")
         return self.mesh(joined).device_mesh

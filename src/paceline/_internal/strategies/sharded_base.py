@@ -13,7 +13,7 @@ from paceline._internal.core.enums import DDPCommunicationHookType
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.distributed.group import Group
-from paceline._internal.runtime.process import Process
+from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import Strategy, StrategyOptions
 from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs
 
@@ -32,12 +32,12 @@ def share_copies(tensors: Iterable[torch.Tensor], group: Group) -> None:
                 tensor.data = arrived
 
 
-class Partitioned(Strategy):
+class ShardedStrategyBase(Strategy):
     """No process holds all of the training state, so all must take part in every step."""
 
     keeps_gradients_local = False
 
-    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+    def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(process, precision, options)
         handler = options.handler(DistributedDataParallelKwargs)
         if handler is not None and {handler.comm_hook, handler.comm_wrapper} != {DDPCommunicationHookType.NO}:

@@ -27,7 +27,7 @@ from paceline._internal.bigmodel.offload_folder import (
     store,
 )
 from paceline._internal.bigmodel.placeholders import remembered_values
-from paceline._internal.bigmodel.prefetch import Prefetcher, Step
+from paceline._internal.bigmodel.prefetch import Prefetcher, PrefetchStep
 from paceline._internal.bigmodel.progress import progress
 from paceline._internal.bigmodel.tensors import ClassNames, Slot, bare, children, join, placed, slots, tied_groups
 from paceline._internal.core.errors import SettingError
@@ -48,7 +48,7 @@ class _Unit:
 
 
 @dataclass
-class Layout:
+class DeviceMapPlan:
     """Where each tensor of a model lives, and where each module runs.
 
     Attributes:
@@ -69,7 +69,7 @@ class Layout:
         as_device(self.main_device)
         self.devices = {DISK if each == DISK else as_device(each) for each in self.device_map.values()}
         self.units = list(self._units(self.model, "", set()))
-        self._steps: dict[AlignDevicesHook, Step] = {}
+        self._steps: dict[AlignDevicesHook, PrefetchStep] = {}
 
     def is_offloading(self, device: Device | None) -> bool:
         return device == DISK or (device is not None and self.offloads_cpu and as_device(device) == CPU)
@@ -150,7 +150,7 @@ class Layout:
                 if as_device(unit.device) == as_device(self.main_device):
                     # A tensor that is tied to one on another GPU lies there, and cannot be pinned.
                     on_host = [(each, dtype) for each, dtype in tensors if type(each) is Tensor and each.is_cpu]
-                    self._steps[hook] = Step(on_host, not is_sparse)
+                    self._steps[hook] = PrefetchStep(on_host, not is_sparse)
             _connect_first(unit.module, hook)
         if self.weights:
             hooked[0][1].around_pass = PassManager(hooked, sources_of(self.weights.values()))

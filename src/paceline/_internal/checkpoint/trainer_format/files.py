@@ -87,7 +87,7 @@ class Store:
     def open(self) -> tuple[dict[Key, torch.Size | None], Callable[[Mapping[Key, Any]], dict[Key, Any]]]:
         """The whole shapes, and a function that reads the given keys, each laid out like its tensor or whole."""
         world = self._world
-        if world.share(self.file.is_file()):
+        if world.broadcast_object(self.file.is_file()):
             content = on_main(world, lambda: torch.load(self.file, "cpu", weights_only=True, mmap=True), self.file)
             incoming = state_dict.Incoming(_flat(content or {}), world)
             return incoming.shapes(), lambda likes: {
@@ -257,7 +257,7 @@ def _layout(flat: Mapping[Key, Any], world: Group) -> dict[Key, str]:
 
 
 def _channel(world: Group) -> dict[str, Any]:
-    return {"no_dist": True} if world.size == 1 else {"process_group": world.host_channel}
+    return {"no_dist": True} if world.size == 1 else {"process_group": world.cpu_group}
 
 
 @contextmanager
@@ -283,7 +283,7 @@ def _on_all(world: Group, action: Callable[[], T], reading: Path | None = None) 
         failure = str(error)
     except Exception as error:
         failure = f"Rank {world.rank} cannot {f'read {reading}' if reading else 'write the checkpoint'}: {error}."
-    for found in filter(None, world.exchange("a checkpoint's file", failure)):
+    for found in filter(None, world.all_gather_object("a checkpoint's file", failure)):
         raise CheckpointError(found)
     return result  # type: ignore[return-value]
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from paceline._internal.data.batch_info import Deal, Snapshot, Ticket
-from paceline._internal.data.sharding import Dealer
+from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot
+from paceline._internal.data.sharding import BatchSharder
 from paceline._internal.runtime.distributed.group import Group
 
 
 @dataclass
-class Start:
+class SourceStart:
     """How one pass over a loader is to run.
 
     Attributes:
@@ -41,7 +41,7 @@ class Start:
     joined: bool = False
     on_arrival: Callable[[], None] | None = None
 
-    def wants(self, index: int, ticket: Ticket) -> bool:
+    def wants(self, index: int, ticket: BatchInfo) -> bool:
         return index >= self.skip and ticket.after > self.consumed
 
     def arrive(self) -> None:
@@ -50,17 +50,17 @@ class Start:
             callback()
 
 
-class Feed(ABC):
+class BatchSource(ABC):
     """Yields one process's batches, each with its ticket."""
 
-    def __init__(self, loader: DataLoader[Any], dealer: Dealer, stateful: bool = False) -> None:
+    def __init__(self, loader: DataLoader[Any], dealer: BatchSharder, stateful: bool = False) -> None:
         self.loader = loader
         self.dealer = dealer
         self.stateful = stateful
         self._persistent_engine: Any = None
 
     @abstractmethod
-    def open(self, start: Start) -> Iterator[Deal]: ...
+    def open(self, start: SourceStart) -> Iterator[Deal]: ...
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -79,7 +79,7 @@ class Feed(ABC):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_persistent_engine": None}
 
-    def _engine(self, build: Callable[[], Any], start: Start) -> Any:
+    def _engine(self, build: Callable[[], Any], start: SourceStart) -> Any:
         if not self.loader.persistent_workers or not start.pad:
             engine = build()
         else:
@@ -88,5 +88,5 @@ class Feed(ABC):
             engine.load_state_dict(start.snapshot.state)
         return engine
 
-    def _takes_snapshots(self, start: Start) -> bool:
+    def _takes_snapshots(self, start: SourceStart) -> bool:
         return self.stateful

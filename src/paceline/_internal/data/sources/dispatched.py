@@ -12,16 +12,16 @@ import torch
 from paceline._internal.core.errors import CollectiveError
 from paceline._internal.core.nested import concatenate, leaves, recursively_apply
 from paceline._internal.data.batch_info import Deal
-from paceline._internal.data.sharding import Dealer, Piece, Round
-from paceline._internal.data.sources.base import Feed, Start
+from paceline._internal.data.sharding import BatchSharder, GlobalBatch, SourceBatch
+from paceline._internal.data.sources.base import BatchSource, SourceStart
 
 SliceFunction = Callable[..., Any]
 
 
-class DealtFeed(Feed):
+class CollatedSource(BatchSource):
     """Every process reads every batch, and keeps its own."""
 
-    def __init__(self, reader: Feed, dealer: Dealer, slice_fn: SliceFunction | None = None) -> None:
+    def __init__(self, reader: BatchSource, dealer: BatchSharder, slice_fn: SliceFunction | None = None) -> None:
         super().__init__(reader.loader, dealer, reader.stateful)
         self.reader = reader
         self.slice_fn = slice_fn
@@ -44,16 +44,16 @@ class DealtFeed(Feed):
     def forget_workers(self) -> None:
         self.reader.forget_workers()
 
-    def open(self, start: Start) -> Iterator[Deal]:
+    def open(self, start: SourceStart) -> Iterator[Deal]:
         return (self._deal(each, self.dealer.process_index) for each in self._rounds(start))
 
-    def _rounds(self, start: Start) -> Iterator[Round]:
+    def _rounds(self, start: SourceStart) -> Iterator[GlobalBatch]:
         in_steps = self.dealer.step_samples is not None
         stride = self.dealer.batches_per_round
         restart = start.step_start if in_steps else max(start.skip, start.consumed // stride) * stride
         needs_head = self.dealer.pads and self.dealer.even_batches and self.dealer.num_processes > 1
         reading = dataclasses.replace(start, skip=0, consumed=restart, keep_first=needs_head)
-        pieces = (Piece(batch, t.size, t.position, t.snapshot) for t, batch in self.reader.open(reading))
+        pieces = (SourceBatch(batch, t.size, t.position, t.snapshot) for t, batch in self.reader.open(reading))
         head = list(itertools.islice(pieces, 1))
         wanted = (piece for piece in itertools.chain(head, pieces) if piece.position >= restart)
         rounds = self.dealer.rounds(wanted, start.pad, head)
@@ -61,7 +61,7 @@ class DealtFeed(Feed):
             rounds = itertools.islice(rounds, start.skip, None)
         return (each for each in rounds if each.last.position >= start.consumed)
 
-    def _deal(self, dealt: Round, rank: int) -> Deal:
+    def _deal(self, dealt: GlobalBatch, rank: int) -> Deal:
         ticket, batch = dealt.deal(rank, self.dealer.num_processes)
         if self.slice_fn is not None:
             offset = sum(part.size for part in dealt.parts[: ticket.position - dealt.first])
@@ -74,40 +74,40 @@ class DealtFeed(Feed):
         return ticket, batch
 
 
-class DispatchedFeed(DealtFeed):
+class DispatchedSource(CollatedSource):
     """The main process reads every batch, and sends the others theirs."""
 
-    def open(self, start: Start) -> Iterator[Deal]:
+    def open(self, start: SourceStart) -> Iterator[Deal]:
         if start.peers.size == 1:
             return super().open(start)
         # Processes that hold parts of one model share a rank of the data.
-        ranks = start.peers.exchange("the start of a dispatched loader", self.dealer.process_index)
+        ranks = start.peers.all_gather_object("the start of a dispatched loader", self.dealer.process_index)
         return self._send(start, ranks) if start.peers.rank == 0 else self._receive(start)
 
-    def _send(self, start: Start, ranks: list[int]) -> Iterator[Deal]:
+    def _send(self, start: SourceStart, ranks: list[int]) -> Iterator[Deal]:
         rounds = self._guarded(start, ranks)
         for deals in rounds:
             own, others = (
                 deals[0],
                 [(dataclasses.replace(ticket, snapshot=None), _compact(batch)) for ticket, batch in deals[1:]],
             )
-            start.peers.hand_out([None, *others])
+            start.peers.scatter_object([None, *others])
             yield own
-        start.peers.hand_out([None] * len(ranks))
+        start.peers.scatter_object([None] * len(ranks))
 
-    def _guarded(self, start: Start, ranks: list[int]) -> Iterator[list[Deal]]:
+    def _guarded(self, start: SourceStart, ranks: list[int]) -> Iterator[list[Deal]]:
         try:
             for each in self._rounds(start):
                 yield [self._deal(each, rank) for rank in ranks]
         except Exception as error:
-            start.peers.hand_out([f"{type(error).__name__}: {error}"] * len(ranks))
+            start.peers.scatter_object([f"{type(error).__name__}: {error}"] * len(ranks))
             raise
 
-    def _receive(self, start: Start) -> Iterator[Deal]:
+    def _receive(self, start: SourceStart) -> Iterator[Deal]:
         # Starting a loader draws one seed. Drawing it here too keeps equally seeded processes equal.
         torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
         message: Any
-        while (message := start.peers.hand_out(None)) is not None:
+        while (message := start.peers.scatter_object(None)) is not None:
             if isinstance(message, str):
                 raise CollectiveError(f"The main process failed to read a batch: {message}")
             yield message

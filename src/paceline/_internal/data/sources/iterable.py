@@ -9,35 +9,35 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from paceline._internal.data.batch_info import Deal, Snapshot, Ticket
+from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot
 from paceline._internal.data.batch_slicing import count_rows
 from paceline._internal.data.loader_copies import (
     CollateCounted,
     CollateTagged,
-    DealtStream,
     SeededStream,
+    ShardedStream,
     has_own_iteration,
     variant,
 )
 from paceline._internal.data.samplers import IterableDatasetShard
-from paceline._internal.data.sharding import Dealer
-from paceline._internal.data.sources.base import Feed, Start
+from paceline._internal.data.sharding import BatchSharder
+from paceline._internal.data.sources.base import BatchSource, SourceStart
 from paceline._internal.runtime import rng
 
 
-class StreamFeed(Feed):
+class IterableSource(BatchSource):
     """Every batch of a stream."""
 
     def __init__(self, loader: DataLoader[Any], stateful: bool = False) -> None:
-        super().__init__(loader, Dealer(batch_size=loader.batch_size, drop_last=loader.drop_last), stateful)
+        super().__init__(loader, BatchSharder(batch_size=loader.batch_size, drop_last=loader.drop_last), stateful)
         self._is_counted = loader.batch_size is not None and not has_own_iteration(loader)
 
     def __len__(self) -> int:
         return len(variant(self.loader))
 
-    def open(self, start: Start) -> Iterator[Deal]:
+    def open(self, start: SourceStart) -> Iterator[Deal]:
         if start.keep_first and start.snapshot is not None and self._takes_snapshots(start):
-            yield from itertools.islice(self.open(Start(pad=False)), 1)
+            yield from itertools.islice(self.open(SourceStart(pad=False)), 1)
         engine = self._engine(lambda: self._build(start), start)
         seed = None if start.seed is None else rng.derive_seed(start.seed, "read")
         if seed is not None and isinstance(engine.dataset, SeededStream):
@@ -60,7 +60,7 @@ class StreamFeed(Feed):
             if is_wanted or (start.keep_first and position == 0):
                 size, batch = batch if self._is_counted else (count_rows(batch), batch)
                 snapshot = Snapshot(position + 1, engine.state_dict()) if takes_snapshots else None
-                yield Ticket(size, size, position, position + 1, size, snapshot=snapshot), batch
+                yield BatchInfo(size, size, position, position + 1, size, snapshot=snapshot), batch
 
     def _begin(self, engine: Any, seed: int | None) -> Iterator[Any]:
         if seed is not None:
@@ -68,13 +68,13 @@ class StreamFeed(Feed):
         batches: Iterator[Any] = iter(engine)
         return batches
 
-    def _seeds_in_workers(self, start: Start) -> bool:
+    def _seeds_in_workers(self, start: SourceStart) -> bool:
         return start.seed is not None and self.loader.num_workers > 0
 
-    def _takes_snapshots(self, start: Start) -> bool:
+    def _takes_snapshots(self, start: SourceStart) -> bool:
         return self.stateful and not self._seeds_in_workers(start)
 
-    def _build(self, start: Start) -> Any:
+    def _build(self, start: SourceStart) -> Any:
         settings: dict[str, Any] = {"collate_fn": CollateCounted(self.loader.collate_fn)} if self._is_counted else {}
         if self._seeds_in_workers(start):
             seed = torch.zeros((), dtype=torch.int64).share_memory_()
@@ -82,7 +82,7 @@ class StreamFeed(Feed):
         return variant(self.loader, self._takes_snapshots(start), **settings)
 
 
-class ShardedStreamFeed(Feed):
+class ShardedIterableSource(BatchSource):
     """Every process reads all samples, and collates its own."""
 
     dealer: IterableDatasetShard
@@ -93,7 +93,7 @@ class ShardedStreamFeed(Feed):
     def total_batches(self) -> int:
         return len(variant(self.loader, dataset=self.dealer.dataset))
 
-    def open(self, start: Start) -> Iterator[Deal]:
+    def open(self, start: SourceStart) -> Iterator[Deal]:
         stride = self.dealer.batches_per_round
         skipped = max(start.skip, start.consumed // stride)
         batches = iter(self._engine(lambda: self._build(start.pad), start))
@@ -105,13 +105,13 @@ class ShardedStreamFeed(Feed):
             ticket.after = (index + 1) * stride
             yield ticket, batch
 
-    def _takes_snapshots(self, start: Start) -> bool:
+    def _takes_snapshots(self, start: SourceStart) -> bool:
         return False
 
     def _build(self, pad: bool) -> Any:
         return variant(
             self.loader,
-            dataset=DealtStream(self.dealer.dataset, _shard=self.dealer, _pad=pad),
+            dataset=ShardedStream(self.dealer.dataset, _shard=self.dealer, _pad=pad),
             batch_sampler=None,
             collate_fn=CollateTagged(self.loader.collate_fn),
         )

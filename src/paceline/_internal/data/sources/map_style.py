@@ -9,25 +9,25 @@ from typing import Any, cast
 from torch.utils.data import DataLoader, DistributedSampler
 
 from paceline._internal.core.errors import UsageError
-from paceline._internal.data.batch_info import Deal, Snapshot, Ticket
+from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot
 from paceline._internal.data.batch_slicing import count_rows
 from paceline._internal.data.loader_copies import (
     CollateTagged,
-    Relay,
     Request,
     RequestedSamples,
+    SamplerProxy,
     has_own_iteration,
     variant,
 )
 from paceline._internal.data.sampler_state import Order, agreed_draws, seeded_draws
 from paceline._internal.data.samplers import BatchSamplerShard, sampler_chain
-from paceline._internal.data.sharding import Dealer, Piece, pieces_of
-from paceline._internal.data.sources.base import Feed, Start
+from paceline._internal.data.sharding import BatchSharder, SourceBatch, pieces_of
+from paceline._internal.data.sources.base import BatchSource, SourceStart
 from paceline._internal.runtime import rng
 
 
-class IndexedFeed(Feed):
-    def __init__(self, loader: DataLoader[Any], dealer: Dealer, stateful: bool = False) -> None:
+class MapStyleSource(BatchSource):
+    def __init__(self, loader: DataLoader[Any], dealer: BatchSharder, stateful: bool = False) -> None:
         super().__init__(loader, dealer, stateful)
         chain = sampler_chain(loader)
         self._batched = loader.batch_sampler is not None
@@ -46,13 +46,13 @@ class IndexedFeed(Feed):
     def step_sizes(self, seed: int) -> list[int]:
         self.total_batches()  # A sampler without a length may never end.
         with rng.preserved():
-            return [len(step) for step in self.dealer.steps(self._pieces(Start(seed=seed)))]
+            return [len(step) for step in self.dealer.steps(self._pieces(SourceStart(seed=seed)))]
 
-    def open(self, start: Start) -> Iterator[Deal]:
+    def open(self, start: SourceStart) -> Iterator[Deal]:
         is_tagged = self._arrives_out_of_order
         is_wrapped = is_tagged or start.seed is not None
         engine = self._engine(lambda: self._build(is_wrapped, is_tagged), start)
-        tickets: collections.deque[Ticket] = collections.deque()
+        tickets: collections.deque[BatchInfo] = collections.deque()
         relay = engine.sampler if engine.batch_sampler is None else engine.batch_sampler
         relay.requests = self._requests(start, tickets, is_wrapped, is_tagged)
         takes_snapshots = self._takes_snapshots(start)
@@ -78,22 +78,24 @@ class IndexedFeed(Feed):
         loader = self.loader
         return bool(loader.num_workers and not loader.in_order and not has_own_iteration(loader))
 
-    def _takes_snapshots(self, start: Start) -> bool:
+    def _takes_snapshots(self, start: SourceStart) -> bool:
         return self.stateful and start.seed is None and not self._arrives_out_of_order
 
     def _build(self, is_wrapped: bool, is_tagged: bool) -> Any:
         if not is_wrapped:
-            return variant(self.loader, self.stateful, **{"batch_sampler" if self._batched else "sampler": Relay()})
+            return variant(
+                self.loader, self.stateful, **{"batch_sampler" if self._batched else "sampler": SamplerProxy()}
+            )
         return variant(
             self.loader,
             dataset=RequestedSamples(self.loader.dataset, _batched=self._batched),
-            sampler=Relay(),
+            sampler=SamplerProxy(),
             batch_sampler=None,
             collate_fn=CollateTagged(self.loader.collate_fn) if is_tagged else self.loader.collate_fn,
         )
 
     def _requests(
-        self, start: Start, tickets: collections.deque[Ticket], is_wrapped: bool, is_tagged: bool
+        self, start: SourceStart, tickets: collections.deque[BatchInfo], is_wrapped: bool, is_tagged: bool
     ) -> Iterator[Any]:
         own_real = self._real_samples_of_own_shard()
         for index, (ticket, indices) in enumerate(self.dealer.deals(self._pieces(start), start.pad)):
@@ -114,7 +116,7 @@ class IndexedFeed(Feed):
                 indices = Request(indices, seed, ticket if is_tagged else None)
             yield indices
 
-    def _pieces(self, start: Start) -> Iterator[Piece]:
+    def _pieces(self, start: SourceStart) -> Iterator[SourceBatch]:
         batches = self._sampler
         if self._is_unpredictable and start.seed is not None:
             batches = seeded_draws(batches, rng.derive_seed(start.seed, "order"))

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 
 import torch
 
-from paceline._internal.data.batch_info import Deal, Ticket
-from paceline._internal.data.sharding import Dealer
-from paceline._internal.data.sources.base import Feed, Start
+from paceline._internal.data.batch_info import BatchInfo, Deal
+from paceline._internal.data.sharding import BatchSharder
+from paceline._internal.data.sources.base import BatchSource, SourceStart
 
 
-class PreshardedFeed(Feed):
+class PreshardedSource(BatchSource):
     """Passes batches through. A process whose share ends early gets fillers until all have ended."""
 
-    def __init__(self, reader: Feed, even_batches: bool) -> None:
-        super().__init__(reader.loader, Dealer(even_batches=even_batches), reader.stateful)
+    def __init__(self, reader: BatchSource, even_batches: bool) -> None:
+        super().__init__(reader.loader, BatchSharder(even_batches=even_batches), reader.stateful)
         self.reader = reader
 
     def __len__(self) -> int:
@@ -26,11 +26,11 @@ class PreshardedFeed(Feed):
     def forget_workers(self) -> None:
         self.reader.forget_workers()
 
-    def open(self, start: Start) -> Iterator[Deal]:
+    def open(self, start: SourceStart) -> Iterator[Deal]:
         deals = self.reader.open(start)
         return deals if start.joined or start.peers.size == 1 else self._in_step(deals, start)
 
-    def _in_step(self, deals: Iterator[Deal], start: Start) -> Iterator[Deal]:
+    def _in_step(self, deals: Iterator[Deal], start: SourceStart) -> Iterator[Deal]:
         peers = start.peers
         latest: Deal | None = None
         for after in itertools.count(max(start.skip, start.consumed) + 1):
@@ -42,10 +42,12 @@ class PreshardedFeed(Feed):
                 return
             is_first, latest = latest is None, deal or latest
             if is_first and len(active) < peers.size:
-                borrowed = peers.share(deal and (dataclasses.replace(deal[0], snapshot=None), deal[1]), active[0])
+                borrowed = peers.broadcast_object(
+                    deal and (dataclasses.replace(deal[0], snapshot=None), deal[1]), active[0]
+                )
                 latest = latest or borrowed
             assert latest is not None
-            ticket: Ticket = dataclasses.replace(latest[0], after=after, round_real=int(reals.clamp(min=0).sum()))
+            ticket: BatchInfo = dataclasses.replace(latest[0], after=after, round_real=int(reals.clamp(min=0).sum()))
             if deal is None:
                 ticket.real, ticket.filler = 0, True
             ticket.round_has_filler = len(active) < peers.size

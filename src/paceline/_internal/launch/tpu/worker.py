@@ -15,7 +15,7 @@ from types import ModuleType
 
 from paceline._internal.core.errors import SettingError, suggestion
 from paceline._internal.runtime import xla
-from paceline._internal.runtime.environments.detect import detect_place
+from paceline._internal.runtime.environments.detect import detect_rank
 
 
 def main(function: str, *command: str) -> None:
@@ -24,7 +24,7 @@ def main(function: str, *command: str) -> None:
     target = sys.argv[0]
     if not is_module:
         sys.path[0] = str(Path(target).resolve().parent)
-    xla.connect(detect_place())
+    xla.connect(detect_rank())
     if function:
         _call(importlib.import_module(target) if is_module else _import_file(target), function, target)
     elif is_module:

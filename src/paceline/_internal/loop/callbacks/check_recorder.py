@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from paceline._internal.core.nested import tensors_in
-from paceline._internal.data.iteration import Pass
-from paceline._internal.loop.coordinator import TrainingLoop
+from paceline._internal.data.iteration import LoaderIteration
+from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
 
 REQUEST_VARIABLE = "PACELINE_CHECK"
@@ -31,21 +31,21 @@ def save_nothing(*args: Any, blocking: bool = True, **kwargs: Any) -> Future[Non
     return None if blocking else done
 
 
-class Recorder:
+class CheckRecorder:
     """Writes one file per optimizer step, and ends the script when it has enough."""
 
-    def __init__(self, loop: TrainingLoop) -> None:
+    def __init__(self, loop: StepCoordinator) -> None:
         request = json.loads(os.environ[REQUEST_VARIABLE])
         self._folder, self._wanted = Path(request["folder"]), request["steps"]
         self._loop = loop
-        self._batches: list[tuple[Pass, list[str]]] = []
+        self._batches: list[tuple[LoaderIteration, list[str]]] = []
         self._has_begun = False
         self._steps = 0
         loop.on_batch.append(self._note_batch)
         loop.before_work.append(self._note_start)
         loop.after_step.append(self._note_step)
 
-    def _note_batch(self, current: Pass, batch: Any) -> None:
+    def _note_batch(self, current: LoaderIteration, batch: Any) -> None:
         size = 0 if current.ticket.filler else current.ticket.size
         columns = [tensor for tensor in tensors_in(batch) if tensor.shape[:1] == (size,) and tensor.numel()]
         starts = [column.reshape(size, -1)[:, :_VALUES_PER_SAMPLE].tolist() for column in columns]
@@ -54,13 +54,19 @@ class Recorder:
     def _note_start(self) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self._write({"precision": self._loop.strategy.precision.mode, "is_exact": self._loop.is_exact})
+            self._write(
+                {"precision": self._loop.strategy.precision.mode, "uses_global_batch": self._loop.uses_global_batch}
+            )
 
     def _note_step(self) -> None:
         self._note_start()
         own = [sample for current, samples in self._batches if current.trained for sample in samples]
         self._batches.clear()
-        samples = [sample for part in self._loop.strategy.data_group.exchange("paceline check", own) for sample in part]
+        samples = [
+            sample
+            for part in self._loop.strategy.data_group.all_gather_object("paceline check", own)
+            for sample in part
+        ]
         prepared = self._loop.prepared
         training = [module for model in prepared.models for module in model.modules() if module.training]
         self._steps += 1

@@ -38,7 +38,7 @@ def gather_state(own: Mapping[Any, Any], group: Group, is_wanted: bool) -> dict[
 
 def _outlines(own: Mapping[Any, Any], group: Group) -> list[dict[Any, Any]]:
     outline = recursively_apply(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"), dict(own))
-    return group.exchange("joining the optimizer's shares", outline)
+    return group.all_gather_object("joining the optimizer's shares", outline)
 
 
 def _merged(shares: list[dict[Any, Any]]) -> dict[Any, Any]:

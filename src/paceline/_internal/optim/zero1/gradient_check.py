@@ -15,7 +15,7 @@ _TOLERANCE = 1e-3  # Unlike machines may round a norm differently.
 
 def require_same_gradients(parameters: Sequence[torch.Tensor], group: Group) -> None:
     """Compares norms. It waits for the device, so it is not for every step. All processes call."""
-    first, *others = group.exchange("optimizer.step", _norms(parameters))
+    first, *others = group.all_gather_object("optimizer.step", _norms(parameters))
     for rank, norms in enumerate(others, start=1):
         if len(norms) != len(first) or not all(map(_is_close, first, norms)):
             raise UsageError(

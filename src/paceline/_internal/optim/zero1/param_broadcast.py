@@ -15,7 +15,7 @@ LEAST_BUCKET = 16 << 20
 _MOST_BUCKETS = 8  # For each process, since each is a call of the optimizer.
 
 
-class Delivery:
+class ParamBroadcaster:
     """The plan for one set of parameters. It keeps its buffers from step to step."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], owners: Mapping[torch.Tensor, int], group: Group) -> None:

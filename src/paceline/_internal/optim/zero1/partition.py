@@ -10,7 +10,7 @@ import torch
 from paceline._internal.core.errors import UnsupportedError
 
 
-class Ownership(dict[torch.Tensor, int]):
+class ParamPartition(dict[torch.Tensor, int]):
     """The rank of each parameter's owner. Every process comes to the same answer, and an answer never changes.
 
     Args:

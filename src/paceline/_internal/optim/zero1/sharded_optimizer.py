@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from paceline._internal.core.errors import SettingError, UsageError
 from paceline._internal.optim.zero1 import gradient_check, supported_optimizers
 from paceline._internal.optim.zero1.consolidate import gather_state
-from paceline._internal.optim.zero1.param_broadcast import Delivery
-from paceline._internal.optim.zero1.partition import Ownership
+from paceline._internal.optim.zero1.param_broadcast import ParamBroadcaster
+from paceline._internal.optim.zero1.partition import ParamPartition
 from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group
 
@@ -22,7 +22,7 @@ _ATTRIBUTE = "_paceline_share"
 _CHECKED_STEPS = 2
 
 
-class Replicas(Protocol):
+class ReplicaInfo(Protocol):
     """What is known of the models."""
 
     def are_averaged(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -32,27 +32,27 @@ class Replicas(Protocol):
         """Whether the latest gradients may have been left unaveraged."""
 
 
-def share_of(optimizer: Any) -> Share | None:
+def sharded_state_of(optimizer: Any) -> ShardedOptimizerState | None:
     """The share of an optimizer, prepared or bare, if it is divided."""
-    share: Share | None = getattr(optimizer, _ATTRIBUTE, None)
+    share: ShardedOptimizerState | None = getattr(optimizer, _ATTRIBUTE, None)
     return share
 
 
-class Share:
+class ShardedOptimizerState:
     """Takes over methods of the bare optimizer itself, because schedulers, the scaler and scripts hold on to that.
 
     A parameter whose gradient is not averaged has no owner: every process updates its own, as under plain DDP.
 
     Args:
-        totals: See `Ownership`.
+        totals: See `ParamPartition`.
     """
 
-    def __init__(self, optimizer: Optimizer, group: Group, replicas: Replicas, totals: list[int]) -> None:
+    def __init__(self, optimizer: Optimizer, group: Group, replicas: ReplicaInfo, totals: list[int]) -> None:
         supported_optimizers.require_divisible(optimizer)
         self.group, self.replicas = group, replicas
-        self.owners = Ownership(totals)
+        self.owners = ParamPartition(totals)
         self._optimizer = optimizer
-        self._delivery: Delivery | None = None
+        self._delivery: ParamBroadcaster | None = None
         self._steps = 0
         self._warnings = process.Warnings()
         self._gathered: dict[Any, Any] | None = None
@@ -142,7 +142,7 @@ class Share:
         owned = [each for each in gradients if each in self.owners]
         if self._delivery is None or not self._delivery.suits(owned):
             self._delivery = None  # Frees its buffers first.
-            self._delivery = Delivery(owned, self.owners, self.group)
+            self._delivery = ParamBroadcaster(owned, self.owners, self.group)
         update = functools.partial(self._update, gradients)
         if not self._works_in_parts:
             with supported_optimizers.declaration_checked(self._optimizer):

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from paceline._internal.core.errors import UnsupportedError
-from paceline._internal.optim.zero1.sharded_optimizer import share_of
+from paceline._internal.optim.zero1.sharded_optimizer import sharded_state_of
 
 _SAVE = "_save_optimizer_and_scheduler"  # Every process calls this.
 
@@ -28,7 +28,7 @@ def gather_before_trainer_saves() -> None:
 
     @functools.wraps(save)
     def gather_and_save(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        share = share_of(trainer.optimizer)
+        share = sharded_state_of(trainer.optimizer)
         if share is None:
             return save(trainer, *args, **kwargs)
         share.gather(trainer.args.should_save)

@@ -138,4 +138,4 @@ class Attempt:
 
     @property
     def _channel(self) -> Any:
-        return self._voters.host_channel
+        return self._voters.cpu_group

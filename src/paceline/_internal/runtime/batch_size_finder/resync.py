@@ -37,7 +37,7 @@ class OptimizerSteps:
             yield
 
     def compare(self, voters: Group, news: str) -> None:
-        counts, mid_step = zip(*voters.exchange(_COMPARING, (self._count, self._is_mid_step)), strict=True)
+        counts, mid_step = zip(*voters.all_gather_object(_COMPARING, (self._count, self._is_mid_step)), strict=True)
         is_uneven = len(set(counts)) > 1
         if is_uneven:
             self._uneven.update(dict.fromkeys(self._stepped, news))

@@ -17,7 +17,7 @@ _REDUCTIONS = ("sum", "mean", "max", "min", "none")
 _ENCLOSED_BYTES = 16384
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """What the other processes are told of a tensor. A small one on the CPU is enclosed, which spares a round trip."""
 
     shape: tuple[int, ...]
@@ -34,19 +34,19 @@ class BatchMark(NamedTuple):
 
 def exchange_at(group: Group, operation: str, batch: BatchMark | None, item: Any) -> list[Any]:
     """An exchange that notices when a process has skipped a call, and would mix the results of different batches."""
-    marks, items = zip(*group.exchange(operation, (batch, item)), strict=True)
+    marks, items = zip(*group.all_gather_object(operation, (batch, item)), strict=True)
     if None not in marks and len({mark.loader for mark in marks}) == 1 and len(set(marks)) > 1:
         places = describe_by_rank([f"batch {mark.number} of the loader" for mark in marks])
         raise CollectiveError(f"{operation} would mix {places}. Every process must call it for the same batches.")
     return list(items)
 
 
-def layout_of(tensor: torch.Tensor, enclose: bool = False) -> Layout:
+def layout_of(tensor: torch.Tensor, enclose: bool = False) -> TensorLayout:
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
     if not (enclose and is_plain and tensor.nbytes <= _ENCLOSED_BYTES):
-        return Layout(tuple(tensor.shape), tensor.dtype)
+        return TensorLayout(tuple(tensor.shape), tensor.dtype)
     # A copy, because memory that numpy has seen can never be resized.
-    return Layout(tuple(tensor.shape), tensor.dtype, as_bytes(as_block(tensor)).clone().numpy().tobytes())
+    return TensorLayout(tuple(tensor.shape), tensor.dtype, as_bytes(as_block(tensor)).clone().numpy().tobytes())
 
 
 def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: bool = True) -> Any:
@@ -63,7 +63,7 @@ def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: 
     )
 
 
-def gather_rows(group: Group, tensor: torch.Tensor, layouts: list[Layout]) -> torch.Tensor:
+def gather_rows(group: Group, tensor: torch.Tensor, layouts: list[TensorLayout]) -> torch.Tensor:
     """Join one tensor, given what every process holds."""
     # An empty tensor often has a default dtype and no trailing dimensions, so it has no say.
     forms = {(shape[1:], dtype) for shape, dtype, _ in layouts if shape[0]} or {
@@ -98,7 +98,7 @@ def gather_object(group: Group, item: Any, contribute: bool = True) -> Any:
     """Join the processes' lists. Anything else gives a list with one entry per process."""
     if group.size == 1:
         return item if isinstance(item, (list, tuple)) else [item]
-    parts = [part for box in group.exchange("gather_object", [item] * contribute) for part in box]
+    parts = [part for box in group.all_gather_object("gather_object", [item] * contribute) for part in box]
     if all(isinstance(part, (list, tuple)) for part in parts):
         return [entry for part in parts for entry in part]
     return parts
@@ -130,7 +130,7 @@ def broadcast(group: Group, data: Any, source: int) -> Any:
 
 def broadcast_object_list(group: Group, objects: list[Any], source: int) -> list[Any]:
     _check_rank(group, source)
-    received = group.share(list(objects) if group.rank == source else [], source)
+    received = group.broadcast_object(list(objects) if group.rank == source else [], source)
     if group.rank != source:
         objects[:] = received
     return objects
@@ -159,7 +159,7 @@ def pad_across_processes(
 
 def _compare_notes(
     group: Group, operation: str, data: Any, batch: BatchMark | None = None, enclose: bool = False
-) -> list[list[Layout]]:
+) -> list[list[TensorLayout]]:
     """For each tensor of `data`, its layout on every process."""
     own = [layout_of(tensor, enclose) for tensor in tensors_in(data)]
     notes = exchange_at(group, operation, batch, (_outline(data), own))
@@ -193,5 +193,5 @@ def _check_rank(group: Group, source: int) -> None:
         raise SettingError(f"from_process is {source}, but the processes are numbered 0 to {group.size - 1}.")
 
 
-def _describe(layouts: list[Layout]) -> str:
+def _describe(layouts: list[TensorLayout]) -> str:
     return describe_by_rank([f"shape {shape}, {dtype}" for shape, dtype, _ in layouts])

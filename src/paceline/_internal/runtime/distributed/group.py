@@ -29,15 +29,15 @@ class Group:
     """Processes and the channels between them. The default is one process alone.
 
     Attributes:
-        device: Where tensors must be to travel over `device_channel`.
-        host_channel: Carries objects and CPU tensors, so that bookkeeping never waits for the device.
+        device: Where tensors must be to travel over `device_group`.
+        cpu_group: Carries objects and CPU tensors, so that bookkeeping never waits for the device.
     """
 
     rank: int = 0
     size: int = 1
     device: torch.device = CPU
-    device_channel: dist.ProcessGroup | None = None
-    host_channel: dist.ProcessGroup | None = None
+    device_group: dist.ProcessGroup | None = None
+    cpu_group: dist.ProcessGroup | None = None
 
     @classmethod
     def around(cls, channel: dist.ProcessGroup, device: torch.device, timeout: timedelta | None = None) -> Group:
@@ -50,12 +50,12 @@ class Group:
 
     @functools.cached_property
     def host_device(self) -> torch.device:
-        """Where bookkeeping must be to travel over `host_channel`: the CPU, unless only the device is connected."""
-        channel = self.host_channel
-        is_device_only = channel is not None and channel is self.device_channel and not _carries_cpu_tensors(channel)
+        """Where bookkeeping must be to travel over `cpu_group`: the CPU, unless only the device is connected."""
+        channel = self.cpu_group
+        is_device_only = channel is not None and channel is self.device_group and not _carries_cpu_tensors(channel)
         return self.device if is_device_only else CPU
 
-    def exchange(self, operation: str, item: T) -> list[T]:
+    def all_gather_object(self, operation: str, item: T) -> list[T]:
         """Every process's `item`, in rank order. Raises on all if they are not in the same `operation`."""
         if self.size == 1:
             return [item]
@@ -69,22 +69,22 @@ class Group:
             )
         return [value for _, value in received]
 
-    def share(self, item: T, source: int = 0) -> T:
+    def broadcast_object(self, item: T, source: int = 0) -> T:
         """The `item` of process `source`."""
         if self.size == 1:
             return item
         box = [item]
         with self._entering(f"share from {source}"):
-            dist.broadcast_object_list(box, group=self.host_channel, group_src=source)
+            dist.broadcast_object_list(box, group=self.cpu_group, group_src=source)
         return box[0]
 
-    def hand_out(self, items: list[T] | None) -> T:
+    def scatter_object(self, items: list[T] | None) -> T:
         """This process's entry of the first process's `items`."""
         if self.size == 1 and items:
             return items[0]
         box: list[Any] = [None]
         with self._entering("hand_out"):
-            dist.scatter_object_list(box, items, group=self.host_channel, group_src=0)
+            dist.scatter_object_list(box, items, group=self.cpu_group, group_src=0)
         received: T = box[0]
         return received
 
@@ -100,7 +100,7 @@ class Group:
         return holders > 0
 
     def barrier(self) -> None:
-        self.exchange("wait_for_everyone", None)
+        self.all_gather_object("wait_for_everyone", None)
 
     def all_reduce(self, tensor: torch.Tensor, reduction: str = "sum") -> torch.Tensor:
         """Replace `tensor`, in place, by its `sum`, `max` or `min` over the processes."""
@@ -122,7 +122,7 @@ class Group:
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> dist.Work:
         """Begin a `broadcast` of a tensor that fills one block of memory, and is laid out alike on all."""
-        channel = self.host_channel if tensor.is_cpu else self.device_channel
+        channel = self.cpu_group if tensor.is_cpu else self.device_group
         with self._entering(f"broadcast from {source}"):
             work: dist.Work = dist.broadcast(as_bytes(tensor.detach()), group=channel, group_src=source, async_op=True)
         return work
@@ -157,18 +157,18 @@ class Group:
         padded.numpy().data[: len(content)] = content
         own = padded.to(self.host_device)
         stacked = own.new_empty((self.size, length))
-        dist.all_gather(list(stacked.unbind()), own, group=self.host_channel)
+        dist.all_gather(list(stacked.unbind()), own, group=self.cpu_group)
         return [row.data for row in stacked.cpu().numpy()]
 
     def _entering(self, kind: str, label: str | None = None) -> collective_log.Operation:
         """Tells the stall watch."""
-        return collective_log.Operation(self.host_channel.group_name if self.host_channel else "", kind, label)
+        return collective_log.Operation(self.cpu_group.group_name if self.cpu_group else "", kind, label)
 
     def _route(self, tensor: torch.Tensor) -> tuple[torch.Tensor, dist.ProcessGroup | None]:
         tensor = as_block(tensor)
-        if tensor.is_cpu and self.host_channel is not self.device_channel:
-            return tensor, self.host_channel
-        return tensor.to(self.device), self.device_channel
+        if tensor.is_cpu and self.cpu_group is not self.device_group:
+            return tensor, self.cpu_group
+        return tensor.to(self.device), self.device_group
 
 
 def describe_by_rank(values: list[Any]) -> str:

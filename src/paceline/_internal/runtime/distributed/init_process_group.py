@@ -13,20 +13,20 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from paceline._internal.core.errors import CollectiveError, SettingError
-from paceline._internal.runtime.distributed.startup_barrier import FRESH_STORE_VARIABLE, RollCall, exited_ranks
+from paceline._internal.runtime.distributed.startup_barrier import FRESH_STORE_VARIABLE, StartupBarrier, exited_ranks
 from paceline._internal.runtime.distributed.stores import connect_store, serve_store
-from paceline._internal.runtime.environments.detect import Place, detect_task
+from paceline._internal.runtime.environments.detect import RankInfo, detect_task
 from paceline._internal.runtime.network import gloo_variables
 from paceline._internal.runtime.watchdog import collective_log
 from paceline._internal.runtime.watchdog.report import exit_headline
-from paceline._internal.runtime.watchdog.watchdog import explain_lost_peers, start_watch
+from paceline._internal.runtime.watchdog.watchdog import explain_lost_peers, start_watchdog
 
 _groups_started, _groups_found = itertools.count(), itertools.count()
 _served: dict[int, TCPStore] = {}
 
 
 def start_group(
-    found: Place, device: torch.device, backend: str | None, init_method: str | None, timeout: timedelta | None
+    found: RankInfo, device: torch.device, backend: str | None, init_method: str | None, timeout: timedelta | None
 ) -> None:
     backend = _choose_backend(device, backend)
     if init_method not in (None, "env://"):
@@ -45,7 +45,7 @@ def start_group(
     explain_lost_peers()
 
 
-def watch_existing_group(found: Place, device: torch.device) -> None:
+def watch_existing_group(found: RankInfo, device: torch.device) -> None:
     """The watch needs a TCP store, which a group has unless it was made with a file or is a fake."""
     store: Any = dist.distributed_c10d._get_default_store()
     while isinstance(store, PrefixStore):
@@ -55,15 +55,15 @@ def watch_existing_group(found: Place, device: torch.device) -> None:
         explain_lost_peers()
 
 
-def _watch_through(store: TCPStore, prefix: str, found: Place, device: torch.device) -> None:
+def _watch_through(store: TCPStore, prefix: str, found: RankInfo, device: torch.device) -> None:
     keeper = None if _launcher_keeps_store() else 0
     may_be_stale = keeper is None and not _is_one_machine(found) and FRESH_STORE_VARIABLE not in os.environ
-    start_watch(found, device, store.host, store.port, prefix, keeper, may_be_stale)
+    start_watchdog(found, device, store.host, store.port, prefix, keeper, may_be_stale)
 
 
-def _wait_for_all(store: TCPStore, prefix: str, found: Place, timeout: timedelta) -> str:
+def _wait_for_all(store: TCPStore, prefix: str, found: RankInfo, timeout: timedelta) -> str:
     """Returns a prefix under which no earlier process has written."""
-    roll = RollCall(PrefixStore(f"{prefix}/roll", store), found)
+    roll = StartupBarrier(PrefixStore(f"{prefix}/roll", store), found)
     while True:
         # Asked first: a rank that exits after taking part has seen the call complete.
         gone = [rank for rank in exited_ranks(store) if rank < found.size]
@@ -93,7 +93,7 @@ def _choose_backend(device: torch.device, backend: str | None) -> str:
     return backend
 
 
-def _open_store(found: Place, timeout: timedelta) -> TCPStore:
+def _open_store(found: RankInfo, timeout: timedelta) -> TCPStore:
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "").strip()
     if not host or not port.isdigit():
         raise SettingError(
@@ -124,11 +124,11 @@ def _launcher_keeps_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _is_one_machine(found: Place) -> bool:
+def _is_one_machine(found: RankInfo) -> bool:
     return os.environ.get("LOCAL_WORLD_SIZE") == str(found.size)
 
 
-def _attempt(found: Place) -> str:
+def _attempt(found: RankInfo) -> str:
     """torchrun keeps its store over restarts, with the addresses of dead processes in it.
 
     Its count of restarts can differ between machines, so it helps on one machine only.

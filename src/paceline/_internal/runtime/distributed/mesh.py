@@ -12,7 +12,7 @@ import torch.distributed as dist
 from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group
-from paceline._internal.runtime.process import Process
+from paceline._internal.runtime.process import DistributedContext
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -26,9 +26,9 @@ _JOINED_AXES = {
 }
 
 
-def connected(joined: Process) -> Process:
+def connected(joined: DistributedContext) -> DistributedContext:
     """The process, with a torch process group even if it is alone. FSDP and DeepSpeed need one."""
-    if joined.world.device_channel is not None:
+    if joined.world.device_group is not None:
         return joined
     if joined.device.type == "mps" or not dist.is_available():
         raise UnsupportedError(f"Sharded training needs torch.distributed on {joined.device}. Pass --cpu to try it.")
@@ -37,7 +37,7 @@ def connected(joined: Process) -> Process:
         store = dist.HashStore()  # type: ignore[attr-defined]
         backend = backend if dist.is_backend_available(backend) else "gloo"
         dist.init_process_group(backend, store=store, rank=0, world_size=1)
-    return process.join(cpu=joined.device.type == "cpu")
+    return process.init(cpu=joined.device.type == "cpu")
 
 
 class Mesh:
@@ -47,7 +47,7 @@ class Mesh:
         device_mesh: Has `dp_shard`, every axis longer than 1, and the joined axes `dp`, `dp_shard_cp` and `dp_cp`.
     """
 
-    def __init__(self, joined: Process, sizes: Mapping[str, int]) -> None:
+    def __init__(self, joined: DistributedContext, sizes: Mapping[str, int]) -> None:
         from torch.distributed.device_mesh import init_device_mesh
 
         self._process = joined
@@ -87,10 +87,10 @@ class Mesh:
 _meshes: dict[tuple[object, ...], Mesh] = {}
 
 
-def mesh_of(joined: Process, sizes: Mapping[str, int]) -> Mesh:
+def mesh_of(joined: DistributedContext, sizes: Mapping[str, int]) -> Mesh:
     """The mesh of these sizes. Its groups hold sockets and device memory, so each is built once."""
     joined = connected(joined)
-    key = (joined.world.device_channel, joined.device, *(sizes.get(axis, 1) for axis in AXES))
+    key = (joined.world.device_group, joined.device, *(sizes.get(axis, 1) for axis in AXES))
     if key not in _meshes:
         for stale in [each for each in _meshes if each[0] is not key[0]]:
             del _meshes[stale]

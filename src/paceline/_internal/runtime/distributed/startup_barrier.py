@@ -6,20 +6,20 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from paceline._internal.runtime.environments.detect import Place
+from paceline._internal.runtime.environments.detect import RankInfo
 
 # Set by a launcher that opens a new store for every start of its workers.
 FRESH_STORE_VARIABLE = "PACELINE_FRESH_STORE"
 _EXITS = "paceline/exited"
 
 
-class RollCall:
+class StartupBarrier:
     """Gives the processes that are alive now a name that no earlier ones have had in this store.
 
     torchrun keeps its store over restarts, and its count of restarts can differ between machines.
     """
 
-    def __init__(self, store: Any, place: Place) -> None:
+    def __init__(self, store: Any, place: RankInfo) -> None:
         self._store, self._place, self._start = store, place, time.monotonic()
         self.name = ""
         if place.rank == 0:

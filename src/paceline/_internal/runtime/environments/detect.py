@@ -22,7 +22,7 @@ _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # The batch script and salloc's shell.
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -60,10 +60,10 @@ class Task:
         return {name: str(number) for name, number in numbers.items()} | {"MASTER_ADDR": self.address}
 
 
-def detect_place() -> Place:
+def detect_rank() -> RankInfo:
     """Read the variables that `paceline launch`, `torchrun`, `srun` or `mpirun` has set."""
     if (task := detect_task()) is not None:
-        return Place(task.rank, task.size, task.local_rank, launched=True)
+        return RankInfo(task.rank, task.size, task.local_rank, launched=True)
     size, rank, local_rank = (_variable(name) for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"))
     if size is None:
         if (tasks := _variable("PMI_SIZE") or 1) > 1 and "SLURM_PTY_PORT" not in os.environ:
@@ -71,17 +71,17 @@ def detect_place() -> Place:
                 f"MPI has started {tasks} processes (PMI_SIZE), but does not tell their local ranks. Set WORLD_SIZE, "
                 "RANK, LOCAL_RANK, MASTER_ADDR and MASTER_PORT for one job, or WORLD_SIZE=1 for separate ones."
             )
-        return Place()
+        return RankInfo()
     if rank is None:
         rank = local_rank
     if rank is None and size == 1:
-        return Place()
+        return RankInfo()
     if rank is None or rank >= size:
         raise SettingError(
             f"The environment has WORLD_SIZE={size} and RANK={os.environ.get('RANK', 'unset')}. Start the script "
             "with `paceline launch` or `torchrun`, or unset WORLD_SIZE to run a single process."
         )
-    return Place(rank, size, rank if local_rank is None else local_rank, launched=True)
+    return RankInfo(rank, size, rank if local_rank is None else local_rank, launched=True)
 
 
 def detect_task() -> Task | None:

@@ -40,7 +40,7 @@ class Wait:
     is_reported: bool = False
 
 
-class Sensor:
+class StackSampler:
     """Watches the thread that makes it."""
 
     def __init__(self, rank: int) -> None:

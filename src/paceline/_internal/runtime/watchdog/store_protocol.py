@@ -21,7 +21,7 @@ class Call(NamedTuple):
     text: str = ""
 
 
-class Board:
+class StoreProtocol:
     def __init__(self, store: Any, rank: int, size: int) -> None:
         """`store` is a torch store, whose type stubs lack `append`."""
         self._store, self._rank, self._size = store, rank, size

@@ -19,20 +19,20 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from paceline._internal.core.errors import CollectiveError
 from paceline._internal.core.settings.stalls import END_ON_STALL, STALL_TIMEOUT, recorder_variables
-from paceline._internal.runtime.distributed.startup_barrier import RollCall
+from paceline._internal.runtime.distributed.startup_barrier import StartupBarrier
 from paceline._internal.runtime.distributed.stores import connect_store
-from paceline._internal.runtime.environments.detect import Place
+from paceline._internal.runtime.environments.detect import RankInfo
 from paceline._internal.runtime.watchdog import collective_log
 from paceline._internal.runtime.watchdog.report import ADVICE, Status, decode, describe, exit_headline, find_fault
-from paceline._internal.runtime.watchdog.stack_sampler import SECONDS_BEFORE_CHECK, Sensor, Wait
+from paceline._internal.runtime.watchdog.stack_sampler import SECONDS_BEFORE_CHECK, StackSampler, Wait
 from paceline._internal.runtime.watchdog.store_protocol import (
     CHECK,
     CLOSING,
     END,
     REPORT,
     SECONDS_TO_ANSWER,
-    Board,
     Call,
+    StoreProtocol,
 )
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -42,11 +42,11 @@ _SECONDS_TO_STOP = 15.0
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _log = logging.getLogger(__name__)
 
-_watch: Watch | None = None
+_watch: Watchdog | None = None
 
 
-def start_watch(
-    place: Place, device: torch.device, host: str, port: int, prefix: str, keeper: int | None, may_be_stale: bool
+def start_watchdog(
+    place: RankInfo, device: torch.device, host: str, port: int, prefix: str, keeper: int | None, may_be_stale: bool
 ) -> None:
     """Watch the calling thread.
 
@@ -55,14 +55,14 @@ def start_watch(
         may_be_stale: The store may hold the exits and verdicts of the processes from before a restart.
     """
     global _watch
-    stop_watch()
+    stop_watchdog()
     collective_log.clear()
 
     def connect(stopping: threading.Event) -> Store | None:
         store = PrefixStore(f"{prefix}/watch", connect_store(host, port, timedelta(seconds=10)))
         if not may_be_stale:
             return store
-        roll = RollCall(store, place)
+        roll = StartupBarrier(store, place)
         while not roll.is_complete():
             if stopping.wait(roll.pause):
                 return None
@@ -70,7 +70,7 @@ def start_watch(
 
     if STALL_TIMEOUT.resolve().value:
         os.environ.update(recorder_variables())
-        _watch = Watch(place, device, connect, keeper)
+        _watch = Watchdog(place, device, connect, keeper)
 
 
 def explain_lost_peers() -> None:
@@ -85,21 +85,25 @@ def has_exited(rank: int) -> bool:
 
 
 @atexit.register
-def stop_watch() -> None:
+def stop_watchdog() -> None:
     global _watch
     watch, _watch = _watch, None
     if watch is not None and watch.owner == os.getpid():
         watch.stop()
 
 
-class Watch:
+class Watchdog:
     def __init__(
-        self, place: Place, device: torch.device, connect: Callable[[threading.Event], Store | None], keeper: int | None
+        self,
+        place: RankInfo,
+        device: torch.device,
+        connect: Callable[[threading.Event], Store | None],
+        keeper: int | None,
     ) -> None:
         self.owner = os.getpid()
         self._place, self._device, self._connect, self._keeper = place, device, connect, keeper
         self._timeout, self._ends_job = STALL_TIMEOUT.resolve().value, END_ON_STALL.resolve().value
-        self._sensor = Sensor(place.rank)
+        self._sensor = StackSampler(place.rank)
         self._stopping, self._is_ending = threading.Event(), False
         self._farewell: Status | None = None
         self._exited: list[Status] = []
@@ -171,7 +175,7 @@ class Watch:
     def _converse(self) -> None:
         if (store := self._connect(self._stopping)) is None:
             return
-        board = Board(store, self._place.rank, self._place.size)
+        board = StoreProtocol(store, self._place.rank, self._place.size)
         while not self._stopping.wait(_SECONDS_BETWEEN_POLLS):
             self._hear(board, board.current_call())
             if self._call.kind == CLOSING:
@@ -185,7 +189,7 @@ class Watch:
                 return
         self._leave(board)
 
-    def _hear(self, board: Board, call: Call) -> None:
+    def _hear(self, board: StoreProtocol, call: Call) -> None:
         self._last_contact = time.monotonic()
         if call == self._call:
             return
@@ -202,7 +206,7 @@ class Watch:
                 if wait.seconds >= SECONDS_BEFORE_CHECK:
                     wait.check_at, wait.exits_checked = float("inf"), board.count_exits()
 
-    def _call_needed(self, board: Board, wait: Wait) -> str | None:
+    def _call_needed(self, board: StoreProtocol, wait: Wait) -> str | None:
         if time.monotonic() - self._call_seen < SECONDS_TO_ANSWER - _SECONDS_BETWEEN_POLLS:
             return None  # Every rank must get to see the last call.
         if wait.seconds >= self._timeout and not wait.is_reported:
@@ -210,7 +214,7 @@ class Watch:
         has_news = wait.seconds >= SECONDS_BEFORE_CHECK and board.count_exits() > wait.exits_checked
         return CHECK if has_news or wait.seconds >= wait.check_at else None
 
-    def _judge(self, board: Board, wait: Wait, call: Call) -> None:
+    def _judge(self, board: StoreProtocol, wait: Wait, call: Call) -> None:
         statuses = board.collect(call)
         self.known_exits = {each.rank for each in statuses if each.has_exited}
         if len(statuses) < self._place.size:
@@ -220,14 +224,14 @@ class Watch:
         elif call.kind == REPORT and self._sensor.wait is wait:
             self._report(wait, describe(statuses, self._place.size), board)
 
-    def _report(self, wait: Wait, places: str, board: Board | None = None) -> None:
+    def _report(self, wait: Wait, places: str, board: StoreProtocol | None = None) -> None:
         headline = f"rank {self._place.rank} has waited {wait.seconds:.0f} s for other ranks"
         if self._ends_job:
             self._end_job(f"The job has stalled: {headline}, and end_on_stall is set.\n{places}", board)
         _say(f"{headline}. The job goes on; --end_on_stall would end it.\n{places}")
         self._announced = wait
 
-    def _end_job(self, message: str, board: Board | None = None) -> None:
+    def _end_job(self, message: str, board: StoreProtocol | None = None) -> None:
         """No exception can reach a thread that waits inside torch, so this shows the error and exits."""
         self._is_ending = True
         try:
@@ -242,7 +246,7 @@ class Watch:
         finally:
             os._exit(1)
 
-    def _leave(self, board: Board) -> None:
+    def _leave(self, board: StoreProtocol) -> None:
         assert self._farewell is not None
         has_crashed = hasattr(sys, "last_value")
         call = board.current_call()

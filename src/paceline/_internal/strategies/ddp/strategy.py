@@ -21,7 +21,7 @@ from paceline._internal.core.settings.sharding import SHARD_OPTIMIZER
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.devices import distributed_type_for
-from paceline._internal.runtime.process import Process
+from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import Strategy, StrategyOptions
 from paceline._internal.strategies.ddp.bucket_views import GradientCopies
 from paceline._internal.strategies.ddp.comm_hooks import LOW_RANK, average_in_8_bits, register_torch_hook
@@ -96,8 +96,8 @@ def _hook_named(option: str, value: object, names: list[str]) -> DDPCommunicatio
         raise SettingError(f"{option} is {str(value)!r}, but it must be {error}.") from None
 
 
-class DataParallel(Strategy):
-    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+class DDPStrategy(Strategy):
+    def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(process, precision, options)
         self.distributed_type = distributed_type_for(process.device, process.place.size)
         self._copies = GradientCopies()
@@ -128,7 +128,7 @@ class DataParallel(Strategy):
         wrapped = DistributedDataParallel(
             model,
             device_ids=list(devices) if len(devices) == 1 and not on_host else None,
-            process_group=group.host_channel if on_host else group.device_channel,
+            process_group=group.cpu_group if on_host else group.device_group,
             **arguments,
         )
         if chooses_views:

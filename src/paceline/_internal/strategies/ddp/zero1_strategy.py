@@ -13,18 +13,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline._internal.core.settings import conflict
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
-from paceline._internal.optim.zero1.sharded_optimizer import Share, share_of
+from paceline._internal.optim.zero1.sharded_optimizer import ShardedOptimizerState, sharded_state_of
 from paceline._internal.optim.zero1.trainer_save import gather_before_trainer_saves
 from paceline._internal.precision.policy import Precision
-from paceline._internal.runtime.process import Process
+from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import StrategyOptions
-from paceline._internal.strategies.ddp.strategy import DataParallel, wrapper_of
+from paceline._internal.strategies.ddp.strategy import DDPStrategy, wrapper_of
 
 
-class ShardedOptimizer(DataParallel):
+class ZeRO1Strategy(DDPStrategy):
     shards_optimizer = True
 
-    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+    def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(process, precision, options)
         self.forget_models()
 
@@ -36,20 +36,22 @@ class ShardedOptimizer(DataParallel):
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:
         model = super().prepare_model(model, optimizers, place, evaluation_mode)
-        self.adopt_model(model, optimizers)
+        self.register_wrapped_model(model, optimizers)
         return model
 
-    def adopt_model(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def register_wrapped_model(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         wrapper = wrapper_of(model)
         if wrapper is not None and wrapper.process_group.size() == self.data_group.size:
             self._replicas.add(wrapper)
-        for share in filter(None, map(share_of, optimizers)):
+        for share in filter(None, map(sharded_state_of, optimizers)):
             share.replicas = self._replicas
             share.deal()
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
         prepared = super().prepare_optimizer(optimizer, place)
-        share = share_of(prepared) or Share(prepared.optimizer, self.data_group, self._replicas, self._totals)
+        share = sharded_state_of(prepared) or ShardedOptimizerState(
+            prepared.optimizer, self.data_group, self._replicas, self._totals
+        )
         share.replicas = self._replicas
         gather_before_trainer_saves()
         return prepared

@@ -8,10 +8,10 @@ from typing import Any
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.packages import require
 from paceline._internal.runtime.distributed.mesh import connected
-from paceline._internal.runtime.process import Process
+from paceline._internal.runtime.process import DistributedContext
 
 
-def load_deepspeed(process: Process) -> Any:
+def load_deepspeed(process: DistributedContext) -> Any:
     """DeepSpeed, on this process's device and in its group."""
     on_cpu = process.device.type == "cpu"
     if on_cpu:

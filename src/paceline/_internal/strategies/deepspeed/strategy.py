@@ -17,7 +17,7 @@ from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.distributed.mesh import connected
-from paceline._internal.runtime.process import Process, warn
+from paceline._internal.runtime.process import DistributedContext, warn
 from paceline._internal.strategies.base import RunShape, StrategyOptions
 from paceline._internal.strategies.deepspeed import state_dict as state
 from paceline._internal.strategies.deepspeed.auto_config import EngineConfig
@@ -30,7 +30,7 @@ from paceline._internal.strategies.deepspeed.wrappers import (
     DummyOptim,
     DummyScheduler,
 )
-from paceline._internal.strategies.sharded_base import Partitioned, share_copies
+from paceline._internal.strategies.sharded_base import ShardedStrategyBase, share_copies
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 
@@ -47,11 +47,11 @@ class _Training:
     parameters: set[torch.Tensor]
 
 
-class DeepSpeed(Partitioned):
+class DeepSpeedStrategy(ShardedStrategyBase):
     distributed_type = DistributedType.DEEPSPEED
     state_layout = "engine"
 
-    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+    def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(connected(process), precision, options)
         layout = options.parallelism_config
         if layout is not None:
@@ -71,12 +71,12 @@ class DeepSpeed(Partitioned):
         self._trainings: list[weakref.ref[_Training]] = []
         self._evaluating: list[weakref.ref[Any]] = []
         self._sequence_groups: Any = None
-        self.expect((), (), RunShape(1, 1, False))
+        self.configure((), (), RunShape(1, 1, False))
 
     def takes_as_optimizer(self, value: object) -> bool:
         return isinstance(value, (torch.optim.Optimizer, DummyOptim))
 
-    def expect(self, batch_sizes: Sequence[int], schedulers: Sequence[Any], run: RunShape) -> None:
+    def configure(self, batch_sizes: Sequence[int], schedulers: Sequence[Any], run: RunShape) -> None:
         self._batch_sizes, self._schedulers, self._run = batch_sizes, schedulers, run
 
     def prepare_model(
@@ -89,7 +89,7 @@ class DeepSpeed(Partitioned):
         plugin, layout = self.options.deepspeed_plugin, self.options.parallelism_config
         assert plugin is not None
         splits = layout.sp_size if layout is not None and optimizer is not None else 1
-        if splits > 1 and self._run.is_exact:
+        if splits > 1 and self._run.uses_global_batch:
             raise UnsupportedError("global_batch_size does not work with sp_size. Use cp_size, without DeepSpeed.")
         config = EngineConfig(plugin)
         config.fill_batches(self._batch_sizes if optimizer else (), self._run, self.process.world.size // splits)
@@ -122,7 +122,7 @@ class DeepSpeed(Partitioned):
                     "used, and it starts afresh. To resume, call load_state after prepare()."
                 )
             # The same script must give the same result under any strategy.
-            clipping = 0.0 if clipping is None and self._run.is_exact else clipping
+            clipping = 0.0 if clipping is None and self._run.uses_global_batch else clipping
             self._register(engine, optimizer, scheduler, clipping, empty_groups)
         else:
             self._evaluating.append(weakref.ref(engine))

@@ -69,13 +69,13 @@ def average_gradients(parameters: Sequence[torch.Tensor], group: Group) -> None:
             parameter.grad = gradients[index]
 
 
-class AgreeingScaler(torch.amp.GradScaler):
+class ShardedGradScaler(torch.amp.GradScaler):
     """Each process sees only its shards' overflows, and all must skip the same steps."""
 
     world: Group
 
     @classmethod
-    def replacing(cls, scaler: torch.amp.GradScaler, world: Group) -> AgreeingScaler:
+    def replacing(cls, scaler: torch.amp.GradScaler, world: Group) -> ShardedGradScaler:
         agreeing = cls.__new__(cls)
         vars(agreeing).update(vars(scaler), world=world)
         return agreeing

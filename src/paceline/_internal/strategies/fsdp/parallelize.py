@@ -67,7 +67,7 @@ def split_model(
             reduce_shards_in_8_bits(model)
     for axis in ("cp", "tp"):  # They work on one batch, so they must draw the same augmentations and dropout.
         if mesh.sizes[axis] > 1:
-            rng.restore(mesh.group(axis).share(rng.capture(world.device)), world.device)
+            rng.restore(mesh.group(axis).broadcast_object(rng.capture(world.device)), world.device)
     return [name for name, parameter in model.named_parameters() if parameter in whole]
 
 

@@ -129,14 +129,14 @@ class Weights:
         outline = {name: f"{tuple(each.shape)} in {each.dtype}" for name, each in tensors.items()}
         valueless = {name for name, each in tensors.items() if each.is_meta and self._initialise is None}
         own = (outline, list(names_by_parameter(model).values()), valueless)
-        first, ties, valueless = self._peers.share(own)
+        first, ties, valueless = self._peers.broadcast_object(own)
         differing = next((name for name in (*first, *outline) if first.get(name) != outline.get(name)), None)
         if anywhere(differing is not None, self._peers):
             detail = differing and (
                 f"{differing} is {first.get(differing, 'missing')} on rank 0 and "
                 f"{outline.get(differing, 'missing')} on rank {self._peers.rank}"
             )
-            found = next(filter(None, self._peers.exchange("prepare", detail)))
+            found = next(filter(None, self._peers.all_gather_object("prepare", detail)))
             raise CollectiveError(f"The processes have different models: {found}. Build the same model on each.")
         return ties, valueless
 

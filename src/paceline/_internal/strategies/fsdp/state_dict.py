@@ -59,7 +59,7 @@ class Incoming:
 
     def __init__(self, state: Mapping[Any, Any] | None, world: Group) -> None:
         self._state, self._world = state or {}, world
-        self.entries: dict[Any, Any] = world.share(
+        self.entries: dict[Any, Any] = world.broadcast_object(
             {
                 name: _Outline(value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
                 for name, value in (self._state if world.rank == 0 else {}).items()

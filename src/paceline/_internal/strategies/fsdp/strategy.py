@@ -20,7 +20,7 @@ from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.devices import distributed_type_for
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.distributed.mesh import Mesh, connected, mesh_of
-from paceline._internal.runtime.process import Process
+from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.fsdp import gradients
 from paceline._internal.strategies.fsdp import state_dict as state
@@ -35,17 +35,17 @@ from paceline._internal.strategies.fsdp.param_init import (
 )
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
 from paceline._internal.strategies.fsdp.unsharded_params import awaiting_reduction, gathered_weights
-from paceline._internal.strategies.sharded_base import Partitioned
+from paceline._internal.strategies.sharded_base import ShardedStrategyBase
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 # Every model that is split, by whichever Accelerator, with the names of the weights that FSDP leaves whole.
 _split_models: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
 
 
-class Sharded(Partitioned):
+class FSDPStrategy(ShardedStrategyBase):
     state_layout = "dtensor"
 
-    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+    def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(connected(process), precision, options)
         plugin = options.fsdp_plugin
         self.distributed_type = (
@@ -62,7 +62,9 @@ class Sharded(Partitioned):
         if plugin is not None:
             plugin.follow_precision(precision.dtype)
         if precision.scaling is not None:
-            precision.scaling.scaler = gradients.AgreeingScaler.replacing(precision.scaling.scaler, self.process.world)
+            precision.scaling.scaler = gradients.ShardedGradScaler.replacing(
+                precision.scaling.scaler, self.process.world
+            )
         _ = self.mesh
 
     @property
@@ -142,7 +144,7 @@ class Sharded(Partitioned):
         gathered = [each for each in gathered_weights(self._models) if each.requires_grad]
         return list(dict.fromkeys([*parameters, *gathered]))
 
-    def settle(self, model: nn.Module) -> None:
+    def reshard(self, model: nn.Module) -> None:
         state.reshard(model)
 
     def forget_models(self) -> None:
@@ -240,7 +242,7 @@ class Sharded(Partitioned):
 
     def _processes_per_machine(self) -> int:
         if self._per_machine is None:
-            local_ranks = self.process.world.exchange("HYBRID_SHARD", self.process.place.local_rank)
+            local_ranks = self.process.world.all_gather_object("HYBRID_SHARD", self.process.place.local_rank)
             count = max(local_ranks) + 1
             if local_ranks != list(range(count)) * (len(local_ranks) // count):
                 raise SettingError(

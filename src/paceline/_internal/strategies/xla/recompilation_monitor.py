@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline._internal.core.nested import tensors_in
-from paceline._internal.data.iteration import Pass
+from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.runtime import process, xla
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -24,14 +24,14 @@ class _Batch:
         return ", ".join(map(str, self.shapes))
 
 
-class CompilationWatch:
+class RecompilationMonitor:
     def __init__(self) -> None:
         self._has_announced = False
         self._warnings = process.Warnings()
         self._loader_numbers: dict[int, int] = {}
         self._first_batches: dict[str, _Batch] = {}
         self._known_shapes: set[Shapes] = set()
-        self._under_way: dict[Pass, _Batch] = {}
+        self._under_way: dict[LoaderIteration, _Batch] = {}
 
     def announce(self) -> None:
         if not self._has_announced and process.place().rank == 0:
@@ -42,13 +42,13 @@ class CompilationWatch:
             )
         self._has_announced = True
 
-    def batch_begins(self, current: Pass, batch: Any) -> None:
+    def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         self.announce()
         shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(batch))
         is_short = current.ticket.size < (current.loader.feed.dealer.batch_size or 0)
         self._under_way[current] = _Batch(self._name(current), shapes, is_short, xla.count_compilations())
 
-    def batch_ends(self, current: Pass) -> None:
+    def batch_ends(self, current: LoaderIteration) -> None:
         batch = self._under_way.pop(current, None)
         if batch is None:
             return
@@ -66,7 +66,7 @@ class CompilationWatch:
                 every_process=True,
             )
 
-    def _note_padding(self, current: Pass, batch: _Batch) -> None:
+    def _note_padding(self, current: LoaderIteration, batch: _Batch) -> None:
         ticket = current.ticket
         if current.trained and ticket.real < ticket.size and current.loader.feed.dealer.num_processes == 1:
             self._warnings.once(
@@ -76,7 +76,7 @@ class CompilationWatch:
                 "compilation, set even_batches=False or global_batch_size.",
             )
 
-    def _name(self, current: Pass) -> str:
+    def _name(self, current: LoaderIteration) -> str:
         loader = current.loader
         number = self._loader_numbers.setdefault(id(loader.progress), len(self._loader_numbers) + 1)
         return f"loader {number} (over {type(loader.dataset).__name__})"

@@ -48,7 +48,7 @@ def _tie_again(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) ->
             group["params"][:] = [parameter for parameter in group["params"] if parameter not in dropped]
 
 
-class Replicas:
+class XlaReplicas:
     """Averages the gradients that have changed since they were last averaged."""
 
     def __init__(self, group: Group) -> None:

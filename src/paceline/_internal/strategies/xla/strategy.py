@@ -12,23 +12,23 @@ from torch import nn
 
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import UnsupportedError, UsageError
-from paceline._internal.data.iteration import Pass
+from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.optim.optimizer import AcceleratedOptimizer, Closure
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import xla
-from paceline._internal.runtime.process import Process
+from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import Strategy, StrategyOptions
 from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
-from paceline._internal.strategies.xla.recompilation_monitor import CompilationWatch
-from paceline._internal.strategies.xla.replicas import Replicas, move_model
+from paceline._internal.strategies.xla.recompilation_monitor import RecompilationMonitor
+from paceline._internal.strategies.xla.replicas import XlaReplicas, move_model
 
 
 class XlaOptimizer(AcceleratedOptimizer):
     """Averages the gradients that a closure makes. Gives its state on the CPU, so that a checkpoint loads anywhere."""
 
-    replicas: Replicas | None = None
+    replicas: XlaReplicas | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"replicas": None}
@@ -50,14 +50,14 @@ class XlaOptimizer(AcceleratedOptimizer):
         return state
 
 
-class Xla(Strategy):
+class XLAStrategy(Strategy):
     distributed_type = DistributedType.XLA
 
-    def __init__(self, process: Process, precision: Precision, options: StrategyOptions) -> None:
+    def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(process, precision, options)
         _refuse_unsupported(precision, options)
-        self._replicas = Replicas(process.world)
-        self._watch = CompilationWatch()
+        self._replicas = XlaReplicas(process.world)
+        self._watch = RecompilationMonitor()
 
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
@@ -81,11 +81,11 @@ class Xla(Strategy):
         if loader.device is not None:
             loader.preload = functools.partial(xla.upload, device=loader.device)
 
-    def batch_begins(self, current: Pass, batch: Any) -> None:
+    def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         xla.sync()
         self._watch.batch_begins(current, batch)
 
-    def batch_ends(self, current: Pass) -> None:
+    def batch_ends(self, current: LoaderIteration) -> None:
         xla.sync()
         self._watch.batch_ends(current)
 
