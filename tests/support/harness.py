@@ -56,6 +56,7 @@ SAFE_ENVIRONMENT = {
     "DS_ACCELERATOR": "cpu",
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONDONTWRITEBYTECODE": "",  # Or each launch would compile Paceline again.
+    "PACELINE_SEPARATE_HOST_GROUP": "1",  # CPU ranks get the two process groups of a GPU job.
 }
 _ON_ONE_CORE = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
 _HEAVY_IMPORT = re.compile(r"^\s*(from|import) (transformers|peft|trl|diffusers)\b", re.MULTILINE)
