@@ -7,36 +7,36 @@ from hypothesis import strategies as st
 from torch.utils.data import BatchSampler
 
 from paceline._internal.data.samplers import BatchSamplerShard
-from paceline._internal.data.sharding import pieces_of
+from paceline._internal.data.sharding import source_batches
 
 seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 world_sizes = st.one_of(st.integers(1, 9), st.sampled_from([64, 1000, 1024]))
 
 
-def deal(sampler, processes, step_samples=None, **options):
+def shard_for_all_ranks(sampler, processes, step_samples=None, **options):
     """For each rank, its deals."""
     shard = BatchSamplerShard(sampler, processes, 0, **options)
     shard.step_samples, shard.pads = step_samples, step_samples is None
-    rounds = list(shard.rounds(pieces_of(sampler)))
-    hands = [[each.deal(rank, processes) for each in rounds] for rank in range(processes)]
-    return shard, hands
+    rounds = list(shard.rounds(source_batches(sampler)))
+    by_rank = [[each.for_rank(rank, processes) for each in rounds] for rank in range(processes)]
+    return shard, by_rank
 
 
-def real_samples(deals):
-    return [index for ticket, indices in deals for index in indices[: ticket.real]]
+def real_samples(items):
+    return [index for info, indices in items for index in indices[: info.real]]
 
 
 @seeded
 @given(st.integers(0, 200), st.integers(1, 7), st.integers(1, 40), world_sizes)
 def test_a_step_takes_the_next_samples_once_each(size, batch_size, batches_per_step, processes):
     step_samples = batch_size * batches_per_step
-    shard, hands = deal(BatchSampler(range(size), batch_size, False), processes, step_samples)
-    assert {len(hand) for hand in hands} == {len(shard)}
+    shard, by_rank = shard_for_all_ranks(BatchSampler(range(size), batch_size, False), processes, step_samples)
+    assert {len(own) for own in by_rank} == {len(shard)}
     steps, current = [], []
-    for deals in zip(*hands, strict=True):
-        (step,) = {ticket.step for ticket, _ in deals}
-        assert all(ticket.real == (0 if ticket.filler else len(indices)) and indices for ticket, indices in deals)
-        current += real_samples(deals)
+    for items in zip(*by_rank, strict=True):
+        (step,) = {info.step for info, _ in items}
+        assert all(info.real == (0 if info.is_padding else len(indices)) and indices for info, indices in items)
+        current += real_samples(items)
         if step.is_ending:
             assert step.samples == len(current)
             steps.append(current)
@@ -50,9 +50,9 @@ def test_steps_of_ragged_batches_do_not_depend_on_the_processes(sizes, step_samp
     batches = [list(range(sum(sizes[:index]), sum(sizes[: index + 1]))) for index in range(len(sizes))]
 
     def steps(processes):
-        rounds = list(zip(*deal(batches, processes, step_samples)[1], strict=True))
-        assert [index for deals in rounds for index in real_samples(deals)] == list(range(sum(sizes)))
-        return [deals[0][0].step.samples for deals in rounds if deals[0][0].step.is_ending]
+        rounds = list(zip(*shard_for_all_ranks(batches, processes, step_samples)[1], strict=True))
+        assert [index for items in rounds for index in real_samples(items)] == list(range(sum(sizes)))
+        return [items[0][0].step.samples for items in rounds if items[0][0].step.is_ending]
 
     assert steps(processes) == steps(1)
     assert all(samples >= step_samples for samples in steps(1)[:-1])
@@ -63,10 +63,10 @@ def test_steps_of_ragged_batches_do_not_depend_on_the_processes(sizes, step_samp
 def test_without_steps_the_real_samples_are_the_data_set_in_order(size, batch_size, processes, split, even, drop_last):
     batch_size *= processes if split else 1
     sampler = BatchSampler(range(size), batch_size, drop_last)
-    _, hands = deal(sampler, processes, split_batches=split, even_batches=even)
+    _, by_rank = shard_for_all_ranks(sampler, processes, split_batches=split, even_batches=even)
     round_size = batch_size * (1 if split else processes)
     expected = math.floor(size / round_size) * round_size if drop_last else size
-    assert [index for deals in zip(*hands, strict=True) for index in real_samples(deals)] == list(range(expected))
+    assert [index for items in zip(*by_rank, strict=True) for index in real_samples(items)] == list(range(expected))
     for rank in range(processes):
         shard = BatchSamplerShard(sampler, processes, rank, split, even)
         assert len(shard) == len(list(shard))
@@ -78,5 +78,5 @@ def test_a_short_batch_in_the_middle_loses_nothing():
     class Grouped(list):
         batch_size = 2
 
-    _, hands = deal(Grouped([[0, 1], [2], [3, 4], [5, 6], [7, 8]]), 2)
-    assert [[indices for _, indices in hand] for hand in hands] == [[[0, 1], [3, 4], [7, 8]], [[2], [5, 6], [0, 1]]]
+    _, by_rank = shard_for_all_ranks(Grouped([[0, 1], [2], [3, 4], [5, 6], [7, 8]]), 2)
+    assert [[indices for _, indices in own] for own in by_rank] == [[[0, 1], [3, 4], [7, 8]], [[2], [5, 6], [0, 1]]]

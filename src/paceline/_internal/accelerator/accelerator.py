@@ -132,7 +132,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         self._strategy = select_strategy(joined, precision, options)
         self._loop = StepCoordinator(self._strategy, plugin, batch_size)
         self.state = AcceleratorState.of(self._strategy, dynamo_plugin or TorchDynamoPlugin(dynamo_backend))
-        self.gradient_state = GradientState.of(self._loop.accumulation)
+        self.gradient_state = GradientState.of(self._loop.policy)
         self._set_up_preparing()
         self._set_up_checkpointing(checkpoint_every)
         self._set_up_tracking(None if is_recording() else log_with)

@@ -137,7 +137,7 @@ class Checkpointing(AcceleratorBase):
             safe_serialization: False to write with `torch.save`.
         """
         if warning := sagemaker.loss_warning(save_directory):
-            self._loop.advice.warnings.once("model not uploaded", warning)
+            self._loop.usage.warnings.once("model not uploaded", warning)
         on_each_node = self.project_configuration.save_on_each_node
         save_model(self._strategy, model, save_directory, max_shard_size, safe_serialization, on_each_node)
 

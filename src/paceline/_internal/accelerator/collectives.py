@@ -23,9 +23,9 @@ class Collectives(AcceleratorBase):
     def gather(self, tensor: Any) -> Any:
         """Join every process's tensors along the first dimension, which may differ in length. Repeats are kept."""
         current = self._announce_collective()
-        is_spare = current is not None and current.ticket.is_spare
-        self._note_fillers("gather", current)
-        return collectives.gather(self._strategy.process.world, tensor, _mark(current), not is_spare)
+        is_optional_padding = current is not None and current.info.is_optional_padding
+        self._warn_of_padding("gather", current)
+        return collectives.gather(self._strategy.process.world, tensor, _mark(current), not is_optional_padding)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Join every process's results for the current batch, without the repeats that pad an epoch's end.
@@ -39,12 +39,12 @@ class Collectives(AcceleratorBase):
         current = self._announce_collective()
         gathering = MetricGathering(
             self._strategy.data_group,
-            current.ticket if current else None,
-            current.loader.feed.dealer.batch_size if current else None,
+            current.info if current else None,
+            current.loader.batch_source.sharder.batch_size if current else None,
             use_gather_object,
         )
         result = gathering.gather(input_data, _mark(current))
-        warnings, finished = self._loop.advice.warnings, self._loop.finished_pass
+        warnings, finished = self._loop.usage.warnings, self._loop.finished_iteration
         if gathering.untrimmed:
             warnings.once(
                 "untrimmed metric",
@@ -74,7 +74,7 @@ class Collectives(AcceleratorBase):
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """The `sum`, `mean`, `max` or `min` of each tensor over the processes, times `scale`."""
-        self._note_fillers("reduce", self._announce_collective())
+        self._warn_of_padding("reduce", self._announce_collective())
         return collectives.reduce(self._strategy.process.world, tensor, reduction, scale)
 
     def broadcast(self, tensor: Any, from_process: int = 0) -> Any:
@@ -100,16 +100,16 @@ class Collectives(AcceleratorBase):
 
     def _announce_collective(self) -> LoaderIteration | None:
         # Another Accelerator's loader counts too: a Trainer's loader is often evaluated with the script's own.
-        current = self._loop.accumulation.latest_pass() or latest_divided_pass()
+        current = self._loop.policy.latest_iteration() or latest_divided_pass()
         if current is not None:
             current.needs_everyone()
         return current
 
-    def _note_fillers(self, operation: str, current: LoaderIteration | None) -> None:
-        if current is None or not current.ticket.round_has_filler:
+    def _warn_of_padding(self, operation: str, current: LoaderIteration | None) -> None:
+        if current is None or not current.info.round_has_padding:
             return
-        if not (operation == "gather" and current.ticket.fillers_on_demand):
-            self._loop.advice.warnings.once(
+        if not (operation == "gather" and current.info.padding_on_demand):
+            self._loop.usage.warnings.once(
                 "filler in a collective",
                 f"{operation} includes every process, and in this batch some have only a filler. If the value "
                 "describes the batch, use gather_for_metrics, or test accelerator.is_filler.",

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from paceline._internal.accelerator.base import AcceleratorBase
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings import conflict
-from paceline._internal.data.api import divide, skip_first_batches
+from paceline._internal.data.api import shard_loader, skip_first_batches
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.data.prepare import ShardingSpec
 from paceline._internal.data.sources.dispatched import SliceFunction
@@ -79,23 +79,23 @@ class DataLoaders(AcceleratorBase):
         """
         if self._loop.uses_global_batch:
             raise conflict("join_uneven_inputs", self._loop.global_batch_size, "Remove it: fillers do its job.")
-        before = [(loader, loader.feed.dealer.even_batches) for loader in self._dataloaders]
+        before = [(loader, loader.batch_source.sharder.even_batches) for loader in self._dataloaders]
         for loader, is_even in before:
             loader.joined = True
-            loader.feed.dealer.even_batches = is_even if even_batches is None else even_batches
+            loader.batch_source.sharder.even_batches = is_even if even_batches is None else even_batches
         try:
             with self._strategy.join(joinables):
                 yield
         finally:
             for loader, is_even in before:
                 loader.joined = False
-                loader.feed.dealer.even_batches = is_even
+                loader.batch_source.sharder.even_batches = is_even
 
     def _places(self, device_placement: bool | None) -> bool:
         return self.device_placement if device_placement is None else device_placement
 
     def _prepare_loader(self, loader: DataLoader[Any], device_placement: bool | None, **options: Any) -> PreparedLoader:
-        if isinstance(loader, PreparedLoader) and not loader.is_undivided:
+        if isinstance(loader, PreparedLoader) and not loader.is_unsharded:
             if self._loop.uses_global_batch != (loader.choose_seed is not None):
                 raise SettingError("This loader was prepared with another global_batch_size. Prepare the original.")
             if not any(loader.progress is known.progress for known in self._dataloaders):
@@ -105,13 +105,13 @@ class DataLoaders(AcceleratorBase):
         if isinstance(loader, PreparedLoader):
             # Batches were skipped before the loader was divided, so the count is of all processes' together.
             prepared = self._prepare_loader(loader.base_dataloader, device_placement, **options)
-            return prepared.skipping(loader.skip_batches // prepared.feed.dealer.batches_per_round)
+            return prepared.skipping(loader.skip_batches // prepared.batch_source.sharder.batches_per_round)
         shard, world = self._strategy.data_group, self._strategy.process.world
         batch_size = self._loop.global_batch_size if self._loop.uses_global_batch else None
-        division = ShardingSpec(shard.rank, shard.size, self.dataloader_config, world, None, batch_size)
-        vars(division).update(options)
+        spec = ShardingSpec(shard.rank, shard.size, self.dataloader_config, world, None, batch_size)
+        vars(spec).update(options)
         device: torch.device | None = self.device if self._places(device_placement) else None
-        prepared = divide(loader, division, device, self.rng_types)
+        prepared = shard_loader(loader, spec, device, self.rng_types)
         prepared.owner, prepared.number = self._loop, len(self._dataloaders)
         self._strategy.adapt_loader(prepared)
         if self._loop.uses_global_batch:

@@ -200,7 +200,7 @@ class Preparing(DataLoaders):
 
     def _run_shape(self) -> RunShape:
         advances = 1 if self._schedules_by_step() else self._strategy.data_group.size
-        return RunShape(self._loop.accumulation.num_steps, advances, self._loop.uses_global_batch)
+        return RunShape(self._loop.policy.num_steps, advances, self._loop.uses_global_batch)
 
 
 def _is_scheduler(value: object) -> bool:

@@ -147,16 +147,16 @@ class GradientState:
     @property
     def end_of_dataloader(self) -> bool:
         """Whether the latest batch is its loader's last."""
-        current = self._accumulation.latest_pass()
+        current = self._accumulation.latest_iteration()
         return current is not None and current.is_last
 
     @property
     def remainder(self) -> int:
         """On a loader's last batch, the real samples in it over all processes, if it is short. Otherwise -1."""
-        current = self._accumulation.latest_pass()
-        if current is None or not current.is_last or current.ticket.round_real == current.loader.total_batch_size:
+        current = self._accumulation.latest_iteration()
+        if current is None or not current.is_last or current.info.round_real == current.loader.total_batch_size:
             return -1
-        return current.ticket.round_real
+        return current.info.round_real
 
 
 class _PluginKwargs(dict[str, Any]):

@@ -28,35 +28,35 @@ class Stepping(AcceleratorBase):
     @property
     def sync_gradients(self) -> bool:
         """Whether the current batch ends an optimizer step."""
-        return self._loop.accumulation.sync_gradients
+        return self._loop.policy.sync_gradients
 
     @sync_gradients.setter
     def sync_gradients(self, sync_gradients: bool) -> None:
-        self._loop.accumulation.sync_gradients = sync_gradients
+        self._loop.policy.sync_gradients = sync_gradients
 
     @property
     def gradient_accumulation_steps(self) -> int:
         """Batches per optimizer step, on each process."""
-        return self._loop.accumulation.num_steps
+        return self._loop.policy.num_steps
 
     @gradient_accumulation_steps.setter
     def gradient_accumulation_steps(self, gradient_accumulation_steps: int) -> None:
-        self._loop.accumulation.num_steps = GRADIENT_ACCUMULATION_STEPS.resolve(gradient_accumulation_steps).value
+        self._loop.policy.num_steps = GRADIENT_ACCUMULATION_STEPS.resolve(gradient_accumulation_steps).value
 
     @property
     def step(self) -> int:
         """`accumulate` blocks since the end of the last epoch."""
-        return self._loop.accumulation.count
+        return self._loop.policy.count
 
     @step.setter
     def step(self, step: int) -> None:
-        self._loop.accumulation.reset(step)
+        self._loop.policy.reset(step)
 
     @property
     def is_filler(self) -> bool:
         """Whether the current batch only keeps this process in step with the others, and counts for nothing."""
-        current = self._loop.accumulation.latest_pass()
-        return current is not None and current.ticket.filler
+        current = self._loop.policy.latest_iteration()
+        return current is not None and current.info.is_padding
 
     @property
     def scaler(self) -> torch.amp.GradScaler | None:

@@ -88,11 +88,11 @@ class Positions:
         return int(epochs[0]) if epochs else 0
 
     def _note_step(self) -> None:
-        passes = passes_of(self._loop)
-        if (references := list(map(weakref.ref, passes))) != self._stepped_in:
+        iterations = passes_of(self._loop)
+        if (references := list(map(weakref.ref, iterations))) != self._stepped_in:
             self._stepped_in = references
-            self._trained.update(each.loader.progress for each in passes)
-        self.steps_without_loader = not passes
+            self._trained.update(each.loader.progress for each in iterations)
+        self.steps_without_loader = not iterations
         self._worked_since_step = False
 
     def _note_work(self) -> None:
@@ -130,7 +130,7 @@ class Positions:
 
 def _is_stateful(loader: PreparedLoader) -> bool:
     """Scripts that ask for a stateful loader count on `load_state` for the position."""
-    return loader.feed.stateful
+    return loader.batch_source.stateful
 
 
 def _batch_size(loader: PreparedLoader) -> int | None:

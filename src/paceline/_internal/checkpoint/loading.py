@@ -123,7 +123,9 @@ class CheckpointLoader:
                 f"{checkpoint.origin} was saved by Accelerate, which records no epoch, step or position, so they start "
                 "at zero. To go on where it stopped, use load_state and skip_first_batches this one time."
             )
-        if any(loader.feed.stateful for loader in self._run.loop.prepared.loaders) and self._has(names.TORCHDATA):
+        if any(loader.batch_source.stateful for loader in self._run.loop.prepared.loaders) and self._has(
+            names.TORCHDATA
+        ):
             process.warn(
                 f"Accelerate's {names.TORCHDATA} in {checkpoint.origin} is not used, so loaders start at the beginning "
                 "of an epoch. Use skip_first_batches this one time."

@@ -29,7 +29,7 @@ def capture(run: TrainingState) -> dict[str, Any]:
         "weight_reference": None if loop.weighting.reference is None else loop.weighting.reference.cpu(),
     }
     state = {
-        "step": loop.accumulation.count,
+        "step": loop.policy.count,
         "random_state": random.getstate(),
         "numpy_random_seed": np.random.get_state(),
         "torch_manual_seed": torch.get_rng_state(),
@@ -65,7 +65,7 @@ def rehearse(run: TrainingState, state: dict[str, Any]) -> None:
 
 def restore(run: TrainingState, state: dict[str, Any], position: bool) -> ResumePoint:
     loop, own = run.loop, state.get(_OWN)
-    loop.accumulation.reset(state.get("step", 0))
+    loop.policy.reset(state.get("step", 0))
     loop.weighting.reset()
     loop.is_mid_step = False
     epoch = 0

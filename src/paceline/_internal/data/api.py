@@ -12,7 +12,7 @@ from paceline._internal.core.errors import SettingError
 from paceline._internal.core.kwargs_handlers import DataLoaderConfiguration
 from paceline._internal.data.iteration import LoaderListener
 from paceline._internal.data.loader import PreparedLoader
-from paceline._internal.data.prepare import ShardingSpec, build_feed, deal_in_steps
+from paceline._internal.data.prepare import ShardingSpec, build_source, shard_in_steps
 from paceline._internal.data.sources.dispatched import DispatchedSource, SliceFunction
 from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group
@@ -41,8 +41,8 @@ class DataLoaderShard(PreparedLoader):
         config = DataLoaderConfiguration(
             dispatch_batches=False, non_blocking=_non_blocking, use_stateful_dataloader=use_stateful_dataloader
         )
-        division = ShardingSpec(0, 1, config, process.current().world, already_sharded=False)
-        loader = divide(_plain_loader(dataset, _drop_last, kwargs), division, device, rng_types)
+        spec = ShardingSpec(0, 1, config, process.current().world, already_sharded=False)
+        loader = shard_loader(_plain_loader(dataset, _drop_last, kwargs), spec, device, rng_types)
         vars(self).update(vars(loader), skip_batches=skip_batches)
         self.progress.order.extra_generator = synchronized_generator
         self.set_epoch(iteration)
@@ -78,20 +78,20 @@ class DataLoaderDispatcher(PreparedLoader):
         self.set_epoch(iteration)
 
 
-def divide(
-    loader: DataLoader[Any], division: ShardingSpec, device: torch.device | None, rng_types: Sequence[Any] | None
+def shard_loader(
+    loader: DataLoader[Any], spec: ShardingSpec, device: torch.device | None, rng_types: Sequence[Any] | None
 ) -> PreparedLoader:
     if not isinstance(loader, DataLoader):
         raise SettingError(f"Expected a torch DataLoader, but got a {type(loader).__name__}. Wrap it in a DataLoader.")
-    feed = build_feed(loader, division)
-    kind = DataLoaderDispatcher if isinstance(feed, DispatchedSource) else DataLoaderShard
+    batch_source = build_source(loader, spec)
+    kind = DataLoaderDispatcher if isinstance(batch_source, DispatchedSource) else DataLoaderShard
     return kind.around(
-        feed,
+        batch_source,
         device=device,
         rng_types=[each for each in rng_types or () if kind is DataLoaderShard or str(each) != "generator"],
-        non_blocking=division.config.non_blocking,
-        connected=division.peers.size > 1,
-        training_error=deal_in_steps(feed, division) if division.global_batch_size else None,
+        non_blocking=spec.config.non_blocking,
+        connected=spec.peers.size > 1,
+        training_error=shard_in_steps(batch_source, spec) if spec.global_batch_size else None,
     )
 
 
@@ -139,7 +139,7 @@ def prepare_data_loader(
         non_blocking,
         use_stateful_dataloader,
     )
-    division = ShardingSpec(
+    spec = ShardingSpec(
         (0 if num_processes == 1 else rank) if process_index is None else process_index,
         size if num_processes is None else num_processes,
         config,
@@ -148,7 +148,7 @@ def prepare_data_loader(
         already_sharded=already_sharded,
     )
     kinds = dict.fromkeys([*map(str, rng_types or ()), "generator"])
-    return divide(dataloader, division, (device or joined.device) if put_on_device else None, list(kinds))
+    return shard_loader(dataloader, spec, (device or joined.device) if put_on_device else None, list(kinds))
 
 
 def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> PreparedLoader:
@@ -157,9 +157,9 @@ def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> Pre
         raise SettingError(f"num_batches is {num_batches!r}, but it must be a whole number of at least 0.")
     if not isinstance(dataloader, PreparedLoader):
         whole = ShardingSpec(0, 1, DataLoaderConfiguration(dispatch_batches=False), already_sharded=False)
-        dataloader = divide(dataloader, whole, None, None)
+        dataloader = shard_loader(dataloader, whole, None, None)
         dataloader.owner = LoaderListener()  # No Accelerator is to take it for one of its own.
-        dataloader.is_undivided = True
+        dataloader.is_unsharded = True
     return dataloader.skipping(num_batches)
 
 

@@ -53,15 +53,15 @@ class BatchInfo:
     position: int
     after: int
     round_real: int
-    filler: bool = False
-    round_has_filler: bool = False
-    fillers_on_demand: bool = False
+    is_padding: bool = False
+    round_has_padding: bool = False
+    padding_on_demand: bool = False
     step: StepPosition | None = None
     snapshot: Snapshot | None = None
 
     @property
-    def is_spare(self) -> bool:
-        return self.filler and self.fillers_on_demand
+    def is_optional_padding(self) -> bool:
+        return self.is_padding and self.padding_on_demand
 
 
-Deal = tuple[BatchInfo, Any]
+InfoAndBatch = tuple[BatchInfo, Any]

@@ -86,13 +86,13 @@ class CollatedBatchSharder(BatchSharder):
         except IndivisibleError:
             return None
 
-    def cut(self, piece: SourceBatch, head: list[SourceBatch], pad: bool) -> list[RankBatch]:
+    def cut(self, batch: SourceBatch, head: list[SourceBatch], pad: bool) -> list[RankBatch]:
         try:
             try:
-                return self._equal_parts([piece], head, pad)
+                return self._equal_parts([batch], head, pad)
             except IndivisibleError:
                 # The first batch may be padded to another length than this one.
-                return self._equal_parts([piece], [piece], pad)
+                return self._equal_parts([batch], [batch], pad)
         except IndivisibleError as error:
             raise UsageError(
                 f"split_batches=True cannot cut this loader's batches, because {error}. "
@@ -101,8 +101,8 @@ class CollatedBatchSharder(BatchSharder):
 
     def _equal_parts(self, group: list[SourceBatch], head: list[SourceBatch], pad: bool) -> list[RankBatch]:
         sources = [*group, *head]
-        rows = [(source, row) for source, piece in enumerate(sources) for row in range(piece.size)]
-        real = sum(piece.size for piece in group)
+        rows = [(source, row) for source, batch in enumerate(sources) for row in range(batch.size)]
+        real = sum(batch.size for batch in group)
         size = math.ceil(real / self.num_processes)
         padding = itertools.islice(itertools.cycle(rows[real:]), size * self.num_processes - real if pad else 0)
         rows = [*rows[:real], *padding]

@@ -33,7 +33,7 @@ class LoaderIteration:
         trained: `backward` has been called during this pass.
     """
 
-    ticket: BatchInfo
+    info: BatchInfo
 
     def __init__(self, loader: PreparedLoader, epoch: int, peers: Group, seed: int | None, joined: bool) -> None:
         self.loader = loader
@@ -57,7 +57,7 @@ class LoaderIteration:
     @property
     def is_last(self) -> bool:
         """Whether the loop has its last batch."""
-        return self.upcoming is None or (self.upcoming.is_spare and not self._needs_everyone)
+        return self.upcoming is None or (self.upcoming.is_optional_padding and not self._needs_everyone)
 
     def needs_everyone(self) -> None:
         """The loop communicates, so a process without a batch must take part with a filler."""
@@ -65,15 +65,15 @@ class LoaderIteration:
             self._needs_everyone = True
             self.settle()
 
-    def admits(self, ticket: BatchInfo) -> bool:
+    def admits(self, info: BatchInfo) -> bool:
         """Whether the loop gets this batch."""
-        if ticket.fillers_on_demand and not self.batches and not self.joined:
+        if info.padding_on_demand and not self.batches and not self.joined:
             # Nothing is known yet of what the loop does, so idle processes wait to hear from the others.
             self._owes_answer = True
-            if ticket.filler:
+            if info.is_padding:
                 self.settle()
         self.batches += 1
-        return not ticket.is_spare or self._needs_everyone
+        return not info.is_optional_padding or self._needs_everyone
 
     def settle(self) -> None:
         if self._owes_answer:
@@ -91,14 +91,14 @@ def passes_of(owner: LoaderListener) -> list[LoaderIteration]:
 
 
 def latest_divided_pass() -> LoaderIteration | None:
-    return next((each for each in reversed(open_passes) if not each.loader.is_undivided), None)
+    return next((each for each in reversed(open_passes) if not each.loader.is_unsharded), None)
 
 
 def _note_collective() -> bool:
     current = latest_divided_pass()
     if current is not None:
         current.needs_everyone()
-    return current is not None and current.ticket.is_spare
+    return current is not None and current.info.is_optional_padding
 
 
 world.listeners.append(_note_collective)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.nested import send_to_device
-from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot
+from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot
 from paceline._internal.data.device_prefetch import InTransit, has_side_stream, start_copy
 from paceline._internal.data.iteration import LoaderIteration, LoaderListener, open_passes
 from paceline._internal.data.loader_state import LoaderState
@@ -23,6 +23,7 @@ from paceline._internal.runtime import process, rng
 from paceline._internal.runtime.distributed.group import Group
 
 _Loader = TypeVar("_Loader", bound="PreparedLoader")
+_OLD_NAMES = {"feed": "batch_source", "is_undivided": "is_unsharded"}  # In pickles of version 0.1.
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -39,7 +40,7 @@ class PreparedLoader(DataLoader[Any]):
         uses_side_stream: Without `preload`, copy that batch on a stream of its own, if the device has streams.
     """
 
-    feed: BatchSource
+    batch_source: BatchSource
     progress: LoaderState
     device: torch.device | None = None
     rng_types: Sequence[Any] = ()
@@ -50,34 +51,37 @@ class PreparedLoader(DataLoader[Any]):
     choose_seed: Any = None
     training_error: Exception | None = None
     joined = False
-    is_undivided = False
+    is_unsharded = False
     number = 0
     preload: Callable[[Any], Any] | None = None
     uses_side_stream = False
 
     @classmethod
-    def around(cls: type[_Loader], feed: BatchSource, **attributes: Any) -> _Loader:
+    def around(cls: type[_Loader], batch_source: BatchSource, **attributes: Any) -> _Loader:
         loader = cls.__new__(cls)
-        vars(loader).update(attributes, feed=feed, progress=LoaderState(Order(feed.loader)))
+        vars(loader).update(attributes, batch_source=batch_source, progress=LoaderState(Order(batch_source.loader)))
         return loader
 
     @property
     def base_dataloader(self) -> DataLoader[Any]:
-        return self.feed.loader
+        return self.batch_source.loader
 
     def __getattr__(self, name: str) -> Any:
-        if name == "feed" or name.startswith("__"):
+        if name == "batch_source" or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.feed.loader, name)
+        return getattr(self.batch_source.loader, name)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"owner": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update((_OLD_NAMES.get(name, name), value) for name, value in state.items())
+
     def __setattr__(self, name: str, value: Any) -> None:
-        is_setting = name in vars(self.feed.loader) or name == "multiprocessing_context"
+        is_setting = name in vars(self.batch_source.loader) or name == "multiprocessing_context"
         if is_setting and name not in vars(self):
-            setattr(self.feed.loader, name, value)
-            self.feed.forget_workers()
+            setattr(self.batch_source.loader, name, value)
+            self.batch_source.forget_workers()
         else:
             object.__setattr__(self, name, value)
 
@@ -97,12 +101,12 @@ class PreparedLoader(DataLoader[Any]):
     @property
     def total_batch_size(self) -> int | None:
         """The samples in one batch of every process together."""
-        dealer = self.feed.dealer
-        return None if dealer.batch_size is None else int(dealer.batch_size * dealer.batches_per_round)
+        sharder = self.batch_source.sharder
+        return None if sharder.batch_size is None else int(sharder.batch_size * sharder.batches_per_round)
 
     @property
     def total_dataset_length(self) -> int:
-        dataset = getattr(self.feed.dealer, "dataset", self.dataset)
+        dataset = getattr(self.batch_source.sharder, "dataset", self.dataset)
         return int(dataset.total_length) if hasattr(dataset, "total_length") else len(cast(Sized, dataset))
 
     @property
@@ -111,20 +115,20 @@ class PreparedLoader(DataLoader[Any]):
 
     def get_sampler(self) -> Any:
         """The sampler that decides the order."""
-        return sampler_chain(self.feed.loader)[-1]
+        return sampler_chain(self.batch_source.loader)[-1]
 
     def __len__(self) -> int:
-        dealer = self.feed.dealer
-        if dealer.step_samples is not None and dealer.batches_per_step is None:
-            length = sum(math.ceil(size / dealer.num_processes) for size in self._step_sizes())
+        sharder = self.batch_source.sharder
+        if sharder.step_samples is not None and sharder.batches_per_step is None:
+            length = sum(math.ceil(size / sharder.num_processes) for size in self._step_sizes())
         else:
-            length = len(self.feed)
+            length = len(self.batch_source)
         return max(0, length - self.skip_batches)
 
     def count_steps(self) -> int:
         """The optimizer steps of an epoch under `global_batch_size`."""
-        per_step = self.feed.dealer.batches_per_step
-        return len(self._step_sizes()) if per_step is None else math.ceil(self.feed.total_batches() / per_step)
+        per_step = self.batch_source.sharder.batches_per_step
+        return len(self._step_sizes()) if per_step is None else math.ceil(self.batch_source.total_batches() / per_step)
 
     def skipping(self: _Loader, batches: int) -> _Loader:
         """The same loader, starting at an absolute position of the epoch."""
@@ -138,11 +142,11 @@ class PreparedLoader(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """The epoch, the order and the position, as this process sees them."""
         is_open = self.progress.unfinished in open_passes
-        return self.progress.state_dict(self.feed.dealer.num_processes, is_open)
+        return self.progress.state_dict(self.batch_source.sharder.num_processes, is_open)
 
     def load_state_dict(self, state_dict: dict[str, Any], position: bool = True) -> None:
         """Make the next iteration continue from a saved state, or with `position=False` repeat its epoch's order."""
-        self.progress.load_state_dict(state_dict, self.feed.dealer.num_processes, position)
+        self.progress.load_state_dict(state_dict, self.batch_source.sharder.num_processes, position)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self.batches()
@@ -153,24 +157,24 @@ class PreparedLoader(DataLoader[Any]):
             return
         outer = next((each for each in open_passes if each.loader.progress is self.progress and each.trained), None)
         random_before = None if self.choose_seed is None else rng.capture(self.device)
-        current, deals, deal = self._begin(pad)
+        current, items, item = self._begin(pad)
         if (preload := self.preload or self._side_stream_copy()) is not None:
-            deals = ((ticket, preload(batch)) for ticket, batch in deals)
+            items = ((info, preload(batch)) for info, batch in items)
         watches_randomness = current.seed is None and not self.num_workers
         try:
-            while deal is not None:
-                ticket, batch = deal
+            while item is not None:
+                info, batch = item
                 if watches_randomness:
-                    deal, watches_randomness = _read_noting_randomness(deals, current)
+                    item, watches_randomness = _read_noting_randomness(items, current)
                 else:
-                    deal = next(deals, None)
-                if not current.admits(ticket):
+                    item = next(items, None)
+                if not current.admits(info):
                     continue
                 if type(batch) is InTransit:
                     batch = batch.arrive()
                 elif self.device is not None:
                     batch = send_to_device(batch, self.device, self.non_blocking)
-                self._enter(current, ticket, batch, deal)
+                self._enter(current, info, batch, item)
                 is_complete = False
                 try:
                     yield batch
@@ -207,11 +211,11 @@ class PreparedLoader(DataLoader[Any]):
     def _seed_after(self, seed: int) -> None:
         rng.reseed(rng.derive_seed(seed, "after", rng.seed_offset()), self.device)
 
-    def _enter(self, current: LoaderIteration, ticket: BatchInfo, batch: Any, upcoming: Deal | None) -> None:
-        current.ticket, current.upcoming = ticket, upcoming and upcoming[0]
-        current.snapshot = ticket.snapshot or current.snapshot
-        current.samples += ticket.size
-        current.had_repeats |= ticket.real < ticket.size
+    def _enter(self, current: LoaderIteration, info: BatchInfo, batch: Any, upcoming: InfoAndBatch | None) -> None:
+        current.info, current.upcoming = info, upcoming and upcoming[0]
+        current.snapshot = info.snapshot or current.snapshot
+        current.samples += info.size
+        current.had_repeats |= info.real < info.size
         if upcoming is None:
             self.progress.finish(current)
         if not open_passes or open_passes[-1] is not current:
@@ -219,7 +223,7 @@ class PreparedLoader(DataLoader[Any]):
         if self.owner is not None:
             self.owner.batch_begins(current, batch)
         if current.seed is not None:
-            rng.reseed(rng.derive_seed(current.seed, "batch", ticket.position), self.device)
+            rng.reseed(rng.derive_seed(current.seed, "batch", info.position), self.device)
 
     def _leave_spent_epoch(self) -> bool:
         """A run saved on an epoch's last batch resumes with an empty pass, so that the code after the loop runs."""
@@ -234,7 +238,7 @@ class PreparedLoader(DataLoader[Any]):
             self._seed_after(seed)
         return True
 
-    def _begin(self, pad: bool) -> tuple[LoaderIteration, Iterator[Deal], Deal | None]:
+    def _begin(self, pad: bool) -> tuple[LoaderIteration, Iterator[InfoAndBatch], InfoAndBatch | None]:
         progress = self.progress
         progress.set_epoch(progress.next_epoch())
         saved, progress.pending = progress.pending or {}, None
@@ -252,17 +256,17 @@ class PreparedLoader(DataLoader[Any]):
             current.snapshot = start.snapshot = Snapshot(*saved["snapshot"]) if saved.get("snapshot") else None
         if saved.get("random_at_start") is None:
             current.random_at_start = rng.capture() if seed is None else None
-            deals = self.feed.open(start)
-            return current, deals, next(deals, None)
+            items = self.batch_source.open(start)
+            return current, items, next(items, None)
         # Draw the order, and the batch that had been read ahead, with the generators as they were then.
         current.random_at_start = saved["random_at_start"]
-        skipped = start.consumed or self.skip_batches * self.feed.dealer.batches_per_round
+        skipped = start.consumed or self.skip_batches * self.batch_source.sharder.batches_per_round
         if saved.get("random_before_read") and skipped == (saved["consumed"] or saved.get("skipped_before_read")):
             start.on_arrival = lambda: rng.restore(saved["random_before_read"])
         with rng.preserved():
             rng.restore(saved["random_at_start"])
-            deals = self.feed.open(start)
-            return current, deals, next(deals, None)
+            items = self.batch_source.open(start)
+            return current, items, next(items, None)
 
     def _synchronize(self, peers: Group) -> None:
         for kind in self.rng_types:
@@ -292,16 +296,18 @@ class PreparedLoader(DataLoader[Any]):
         before = order.state_dict()
         try:
             order.set_epoch(epoch)
-            return self.feed.step_sizes(cast(int, self._seed_epoch(epoch)))
+            return self.batch_source.step_sizes(cast(int, self._seed_epoch(epoch)))
         finally:
             order.set_epoch(epoch)
             order.load_state_dict(before)
 
 
-def _read_noting_randomness(deals: Iterator[Deal], current: LoaderIteration) -> tuple[Deal | None, bool]:
+def _read_noting_randomness(
+    items: Iterator[InfoAndBatch], current: LoaderIteration
+) -> tuple[InfoAndBatch | None, bool]:
     """Read ahead. If reading draws random numbers, keep the state from before, so that a resumed run can repeat it."""
     before = rng.capture()
-    deal = next(deals, None)
+    item = next(items, None)
     is_random = current.random_before_read is not None or not rng.is_unchanged(before)
     current.random_before_read = before if is_random else None
-    return deal, is_random
+    return item, is_random

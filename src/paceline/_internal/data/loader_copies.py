@@ -18,12 +18,12 @@ def variant(loader: DataLoader[Any], stateful: bool = False, **settings: Any) ->
     """A copy of `loader` with some settings replaced, even those that torch freezes."""
     if stateful and not is_stateful(loader):
         module = require("torchdata.stateful_dataloader", "use_stateful_dataloader=True")
-        engine = module.StatefulDataLoader(loader.dataset)
-        vars(engine).update(vars(loader))
+        loader_copy = module.StatefulDataLoader(loader.dataset)
+        vars(loader_copy).update(vars(loader))
     else:
-        engine = copy.copy(loader)
-    vars(engine).update(settings, _iterator=None, _IterableDataset_len_called=None)
-    return engine
+        loader_copy = copy.copy(loader)
+    vars(loader_copy).update(settings, _iterator=None, _IterableDataset_len_called=None)
+    return loader_copy
 
 
 def is_stateful(loader: DataLoader[Any]) -> bool:
@@ -142,4 +142,4 @@ class ShardedStream(_Proxy, IterableDataset[Tagged]):
     _pad: bool
 
     def __iter__(self) -> Iterator[Tagged]:
-        return (Tagged(*deal) for deal in self._shard.dealt_samples(self._pad))
+        return (Tagged(*item) for item in self._shard.rank_batches(self._pad))

@@ -61,12 +61,12 @@ class LoaderState:
         current = self.unfinished
         if current is None or not hasattr(current, "ticket") or not (is_open or current.trained):
             return state | {"order": self.order.state_dict()}
-        ticket, step = current.ticket, current.ticket.step
+        info, step = current.info, current.info.step
         if current.is_last:
             return state | {"epoch": current.epoch + 1, "order": self.order.state_dict()}
         return state | {
-            "consumed": ticket.after,
-            "step_start": ticket.after if step is None or step.is_ending else step.first,
+            "consumed": info.after,
+            "step_start": info.after if step is None or step.is_ending else step.first,
             "order": current.order_at_start,
             "random_at_start": current.random_at_start,
             "random_before_read": current.random_before_read,

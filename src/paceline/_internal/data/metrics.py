@@ -43,9 +43,9 @@ class MetricGathering:
         lengths: The lengths of the values that were passed.
     """
 
-    def __init__(self, group: Group, ticket: BatchInfo | None, full_size: int | None, as_objects: bool) -> None:
+    def __init__(self, group: Group, info: BatchInfo | None, full_size: int | None, as_objects: bool) -> None:
         self._group = group
-        self._ticket = ticket
+        self._info = info
         self._full_size = full_size
         self._as_objects = as_objects and group.size > 1
         self._lists_are_samples = as_objects
@@ -107,12 +107,12 @@ class MetricGathering:
 
     def _holds_one_record_per_sample(self, items: list[Any]) -> bool:
         """As the targets of object detection do."""
-        size = self._ticket and self._ticket.size
+        size = self._info and self._info.size
         is_records = len(items) == size and all(isinstance(item, Mapping) for item in items)
         return is_records and any(tensor.shape[:1] != (size,) for tensor in tensors_in(items))
 
     def _item(self, value: Any) -> list[Any]:
-        return [] if self._ticket is not None and not self._ticket.real else [value]
+        return [] if self._info is not None and not self._info.real else [value]
 
     def _rows(self, values: Any, path: str) -> Any:
         is_scalar = isinstance(values, _ARRAYS) and values.ndim == 0
@@ -120,23 +120,23 @@ class MetricGathering:
             values = values[None]
         else:
             self.lengths.add(len(values))
-        ticket = self._ticket
-        if ticket is None:
+        info = self._info
+        if info is None:
             return values
-        if not ticket.real or len(values) == ticket.size or self._is_repeated_loss(values):
-            return values if ticket.real == len(values) else values[: ticket.real]
-        if ticket.real < ticket.size:
+        if not info.real or len(values) == info.size or self._is_repeated_loss(values):
+            return values if info.real == len(values) else values[: info.real]
+        if info.real < info.size:
             self.untrimmed.append(path)
         return values
 
     def _is_repeated_loss(self, values: Any) -> bool:
         """Scripts weigh a batch's loss by `loss.repeat(batch_size)`, also when the last batch is shorter."""
-        assert self._ticket is not None
+        assert self._info is not None
         return (
             isinstance(values, torch.Tensor)
             and values.is_floating_point()
             and values.shape == (self._full_size,)
-            and len(values) > self._ticket.size
+            and len(values) > self._info.size
             and bool(torch.isclose(values, values[0], rtol=0, atol=0, equal_nan=True).all())
         )
 

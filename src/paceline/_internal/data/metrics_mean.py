@@ -17,11 +17,11 @@ def mean_over(loader: PreparedLoader, function: Callable[[Any], Any], group: Gro
     sums: dict[Any, Any] = {}
     weights: dict[Any, Any] = {}
     for batch in loader.batches(pad=False):
-        ticket = open_passes[-1].ticket
+        info = open_passes[-1].info
         result = function(batch)  # Also for a filler, since the model may communicate.
-        if not ticket.real:
+        if not info.real:
             continue
-        values, given = result if isinstance(result, tuple) and len(result) == 2 else (result, ticket.size)
+        values, given = result if isinstance(result, tuple) and len(result) == 2 else (result, info.size)
         weight = _wide(given)
         if values is None or weight.numel() != 1:
             raise SettingError("mean_over's function must return the batch's mean, or (mean, one weight).")

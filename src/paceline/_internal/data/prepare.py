@@ -53,10 +53,10 @@ class ShardingSpec:
     already_sharded: bool | None = None
 
 
-def build_feed(original: DataLoader[Any], division: ShardingSpec) -> BatchSource:
+def build_source(original: DataLoader[Any], spec: ShardingSpec) -> BatchSource:
     if getattr(original, "next_iter_state", None) is not None:
         raise SettingError("This loader has had a state loaded. Prepare it first, and load the state into the result.")
-    config, uses_global_batch = division.config, division.global_batch_size is not None
+    config, uses_global_batch = spec.config, spec.global_batch_size is not None
     stateful = config.use_stateful_dataloader or is_stateful(original)
     if config.use_stateful_dataloader and has_own_iteration(original) and not is_stateful(original):
         raise UnsupportedError(
@@ -66,58 +66,54 @@ def build_feed(original: DataLoader[Any], division: ShardingSpec) -> BatchSource
     loader = variant(original)
     variant(loader, stateful)  # Fails now, rather than at the first batch, if torchdata is missing.
     is_stream = isinstance(loader.dataset, IterableDataset)
-    is_sharded = _shards_itself(loader) if division.already_sharded is None else division.already_sharded
+    is_sharded = _shards_itself(loader) if spec.already_sharded is None else spec.already_sharded
     if uses_global_batch:
-        _refuse_contradictions(loader, division, is_sharded)
+        _refuse_contradictions(loader, spec, is_sharded)
     if is_sharded and config.dispatch_batches:
         raise conflict("dispatch_batches=True", "a loader that is already sharded", "Use one or the other.")
     dispatches = (is_stream and not is_sharded) if config.dispatch_batches is None else config.dispatch_batches
-    if division.slice_fn is not None and not dispatches:
+    if spec.slice_fn is not None and not dispatches:
         raise SettingError("slice_fn_for_dispatch is used only when dispatching. Pass dispatch_batches=True too.")
     if not is_stream:
-        _fix_shuffle(loader, division, is_shared=division.size > 1 and not dispatches and not is_sharded)
+        _fix_shuffle(loader, spec, is_shared=spec.size > 1 and not dispatches and not is_sharded)
 
     if is_sharded:
         reader = _reader(loader, stateful)
-        has_equal_shares = any(type(link) is DistributedSampler for link in sampler_chain(loader))
-        return reader if has_equal_shares else PreshardedSource(reader, config.even_batches)
+        has_equal_shards = any(type(link) is DistributedSampler for link in sampler_chain(loader))
+        return reader if has_equal_shards else PreshardedSource(reader, config.even_batches)
     if dispatches or (uses_global_batch and (is_stream or loader.batch_sampler is None)):
         reader = _reader(loader, stateful)
-        dealer = _dealer(CollatedBatchSharder, reader.dealer, division)
-        return (DispatchedSource if dispatches else CollatedSource)(reader, dealer, division.slice_fn)
+        sharder = _sharder(CollatedBatchSharder, reader.sharder, spec)
+        return (DispatchedSource if dispatches else CollatedSource)(reader, sharder, spec.slice_fn)
     if is_stream:
-        return _stream_feed(loader, division, stateful)
+        return _stream_source(loader, spec, stateful)
     if loader.batch_sampler is None:
-        return MapStyleSource(loader, _dealer(BatchSharder, BatchSharder(), division), stateful)
-    shard = BatchSamplerShard(
-        loader.batch_sampler, division.size, division.rank, config.split_batches, config.even_batches
-    )
+        return MapStyleSource(loader, _sharder(BatchSharder, BatchSharder(), spec), stateful)
+    shard = BatchSamplerShard(loader.batch_sampler, spec.size, spec.rank, config.split_batches, config.even_batches)
     return MapStyleSource(variant(loader, batch_sampler=shard), shard, stateful)
 
 
-def deal_in_steps(feed: BatchSource, division: ShardingSpec) -> SettingError | None:
+def shard_in_steps(batch_source: BatchSource, spec: ShardingSpec) -> SettingError | None:
     """Apply `global_batch_size`. Returns why the loader cannot be trained on, if it cannot."""
-    setting, dealer = division.global_batch_size, feed.dealer
+    setting, sharder = spec.global_batch_size, batch_source.sharder
     assert setting is not None
-    dealer.pads = False
-    if division.evaluation_mode:
+    sharder.pads = False
+    if spec.evaluation_mode:
         return conflict("Training on a loader prepared with evaluation_mode=True", setting, "Prepare it without that.")
-    if dealer.batch_size and setting.value % dealer.batch_size:
+    if sharder.batch_size and setting.value % sharder.batch_size:
         return conflict(
-            f"The loader's batch_size={dealer.batch_size}",
+            f"The loader's batch_size={sharder.batch_size}",
             setting,
             "A step is made of whole batches, so use a batch size that divides it. "
             "A loader that is only for evaluation can have any: prepare it with, or after, the training loader.",
         )
-    dealer.step_samples = setting.value
+    sharder.step_samples = setting.value
     return None
 
 
-def _dealer(kind: Callable[..., BatchSharder], source: BatchSharder, division: ShardingSpec) -> BatchSharder:
-    config = division.config
-    return kind(
-        division.size, division.rank, source.batch_size, source.drop_last, config.split_batches, config.even_batches
-    )
+def _sharder(kind: Callable[..., BatchSharder], source: BatchSharder, spec: ShardingSpec) -> BatchSharder:
+    config = spec.config
+    return kind(spec.size, spec.rank, source.batch_size, source.drop_last, config.split_batches, config.even_batches)
 
 
 def _reader(loader: DataLoader[Any], stateful: bool) -> BatchSource:
@@ -125,25 +121,25 @@ def _reader(loader: DataLoader[Any], stateful: bool) -> BatchSource:
     if isinstance(loader.dataset, IterableDataset):
         return IterableSource(loader, stateful)
     sampler = loader.batch_sampler
-    dealer = BatchSharder(
+    sharder = BatchSharder(
         batch_size=getattr(sampler, "batch_size", None), drop_last=getattr(sampler, "drop_last", False)
     )
-    return MapStyleSource(loader, dealer, stateful)
+    return MapStyleSource(loader, sharder, stateful)
 
 
-def _stream_feed(loader: DataLoader[Any], division: ShardingSpec, stateful: bool) -> BatchSource:
-    config, dataset = division.config, loader.dataset
-    if division.size == 1:
+def _stream_source(loader: DataLoader[Any], spec: ShardingSpec, stateful: bool) -> BatchSource:
+    config, dataset = spec.config, loader.dataset
+    if spec.size == 1:
         return IterableSource(loader, stateful)
-    if _is_hub_stream(dataset) and not config.split_batches and getattr(dataset, "num_shards", 0) >= division.size:
-        own = dataset.shard(num_shards=division.size, index=division.rank)  # type: ignore[attr-defined]
+    if _is_hub_stream(dataset) and not config.split_batches and getattr(dataset, "num_shards", 0) >= spec.size:
+        own = dataset.shard(num_shards=spec.size, index=spec.rank)  # type: ignore[attr-defined]
         return PreshardedSource(IterableSource(variant(loader, dataset=own), stateful), config.even_batches)
     if loader.batch_size is None or has_own_iteration(loader) or stateful:
         reader = IterableSource(loader, stateful)
-        return CollatedSource(reader, _dealer(CollatedBatchSharder, reader.dealer, division))
+        return CollatedSource(reader, _sharder(CollatedBatchSharder, reader.sharder, spec))
     assert isinstance(dataset, IterableDataset)
     shard = IterableDatasetShard(
-        dataset, loader.batch_size, loader.drop_last, division.size, division.rank, config.split_batches
+        dataset, loader.batch_size, loader.drop_last, spec.size, spec.rank, config.split_batches
     )
     shard.even_batches = config.even_batches
     return ShardedIterableSource(variant(loader, dataset=shard), shard)
@@ -164,13 +160,13 @@ def _shards_itself(loader: DataLoader[Any]) -> bool:
     )
 
 
-def _refuse_contradictions(loader: DataLoader[Any], division: ShardingSpec, is_sharded: bool) -> None:
-    setting, config = division.global_batch_size, division.config
+def _refuse_contradictions(loader: DataLoader[Any], spec: ShardingSpec, is_sharded: bool) -> None:
+    setting, config = spec.global_batch_size, spec.config
     if config.split_batches:
         raise conflict("split_batches=True", setting, _KEEP_ORIGINAL_ORDER)
     if not config.even_batches:
         raise conflict("even_batches=False", setting, "Remove it: under global_batch_size no sample is repeated.")
-    if division.evaluation_mode:
+    if spec.evaluation_mode:
         return
     if is_sharded:
         raise conflict("A loader that shards itself, as with a DistributedSampler,", setting, _KEEP_ORIGINAL_ORDER)
@@ -178,21 +174,21 @@ def _refuse_contradictions(loader: DataLoader[Any], division: ShardingSpec, is_s
         raise conflict("The loader's in_order=False", setting, "Remove it: the order would depend on timing.")
 
 
-def _fix_shuffle(loader: Any, division: ShardingSpec, is_shared: bool) -> None:
+def _fix_shuffle(loader: Any, spec: ShardingSpec, is_shared: bool) -> None:
     """Give a plain shuffle a source of randomness that all processes can share."""
     *outer, shuffle = sampler_chain(loader)
     if shuffle is loader.batch_sampler or not hasattr(shuffle, "generator"):
         return
-    uses_global_batch = division.global_batch_size is not None
-    if type(shuffle) is RandomSampler and (uses_global_batch or division.config.use_seedable_sampler):
-        seed = torch.initial_seed() if division.config.data_seed is None else division.config.data_seed
+    uses_global_batch = spec.global_batch_size is not None
+    if type(shuffle) is RandomSampler and (uses_global_batch or spec.config.use_seedable_sampler):
+        seed = torch.initial_seed() if spec.config.data_seed is None else spec.config.data_seed
         replacement: Any = SeedableRandomSampler(
             shuffle.data_source,
             shuffle.replacement,
             vars(shuffle)["_num_samples"],
-            data_seed=division.peers.broadcast_object(seed) if is_shared and not uses_global_batch else seed,
+            data_seed=spec.peers.broadcast_object(seed) if is_shared and not uses_global_batch else seed,
         )
-    elif is_shared and not uses_global_batch and not division.config.use_seedable_sampler and shuffle.generator is None:
+    elif is_shared and not uses_global_batch and not spec.config.use_seedable_sampler and shuffle.generator is None:
         # Any other sampler stays the user's own object, whose weights or indices may change later.
         replacement = copy.copy(shuffle) if type(shuffle) is RandomSampler else shuffle
         replacement.generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))

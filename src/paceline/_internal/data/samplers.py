@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
-from paceline._internal.data.batch_info import Deal
-from paceline._internal.data.sharding import BatchSharder, chunks, pieces_of
+from paceline._internal.data.batch_info import InfoAndBatch
+from paceline._internal.data.sharding import BatchSharder, chunks, source_batches
 
 
 class SeedableRandomSampler(RandomSampler):
@@ -62,7 +62,11 @@ class BatchSamplerShard(BatchSharder, BatchSampler):
         return self.count(self.total_length, len(cast(Sized, sampler)) % self.batch_size if knows_last else None)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (indices for ticket, indices in self.deals(pieces_of(self.batch_sampler)) if not ticket.is_spare)
+        return (
+            indices
+            for info, indices in self.shard_batches(source_batches(self.batch_sampler))
+            if not info.is_optional_padding
+        )
 
 
 class IterableDatasetShard(BatchSharder, IterableDataset[Any]):
@@ -95,11 +99,13 @@ class IterableDatasetShard(BatchSharder, IterableDataset[Any]):
         return int(rounds * self.batch_size * self.batches_per_round // self.num_processes)
 
     def __iter__(self) -> Iterator[Any]:
-        return (sample for ticket, samples in self.dealt_samples() if not ticket.is_spare for sample in samples)
+        return (sample for info, samples in self.rank_batches() if not info.is_optional_padding for sample in samples)
 
-    def dealt_samples(self, pad: bool = True) -> Iterator[Deal]:
+    def rank_batches(self, pad: bool = True) -> Iterator[InfoAndBatch]:
         batches = chunks(self.dataset, self.batch_size)
-        return self.deals(pieces_of(b for b in batches if not self.drop_last or len(b) == self.batch_size), pad)
+        return self.shard_batches(
+            source_batches(b for b in batches if not self.drop_last or len(b) == self.batch_size), pad
+        )
 
 
 def sampler_chain(loader: Any) -> list[Any]:

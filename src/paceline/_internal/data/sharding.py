@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from paceline._internal.core.errors import SettingError
-from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot, StepPosition
+from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot, StepPosition
 
 
 class SourceBatch(NamedTuple):
@@ -36,28 +36,28 @@ class GlobalBatch:
     parts: list[RankBatch]
     first: int
     last: SourceBatch
-    fillers_on_demand: bool = False
+    padding_on_demand: bool = False
     step: StepPosition | None = None
 
-    def deal(self, rank: int, processes: int) -> Deal:
+    def for_rank(self, rank: int, processes: int) -> InfoAndBatch:
         index = min(rank, len(self.parts) - 1)
-        part, filler = self.parts[index], index != rank
-        ticket = BatchInfo(
+        part, is_padding = self.parts[index], index != rank
+        info = BatchInfo(
             size=part.size,
-            real=0 if filler else part.real,
+            real=0 if is_padding else part.real,
             position=self.first + index,
             after=self.last.position + 1,
             round_real=sum(part.real for part in self.parts),
-            filler=filler,
-            round_has_filler=len(self.parts) < processes,
-            fillers_on_demand=self.fillers_on_demand and len(self.parts) < processes,
+            is_padding=is_padding,
+            round_has_padding=len(self.parts) < processes,
+            padding_on_demand=self.padding_on_demand and len(self.parts) < processes,
             step=self.step,
             snapshot=self.last.snapshot if self.step is None or self.step.is_ending else None,
         )
-        return ticket, part.content
+        return info, part.content
 
 
-def pieces_of(batches: Iterable[Any]) -> Iterator[SourceBatch]:
+def source_batches(batches: Iterable[Any]) -> Iterator[SourceBatch]:
     return (SourceBatch(batch, len(batch), position) for position, batch in enumerate(batches))
 
 
@@ -113,32 +113,32 @@ class BatchSharder:
         """None without `global_batch_size`, and where sizes vary."""
         return self.step_samples // self.batch_size if self.step_samples and self.batch_size else None
 
-    def deals(self, pieces: Iterable[SourceBatch], pad: bool = True) -> Iterator[Deal]:
+    def shard_batches(self, batches: Iterable[SourceBatch], pad: bool = True) -> Iterator[InfoAndBatch]:
         """This process's share."""
-        return (each.deal(self.process_index, self.num_processes) for each in self.rounds(pieces, pad))
+        return (each.for_rank(self.process_index, self.num_processes) for each in self.rounds(batches, pad))
 
     def rounds(
-        self, pieces: Iterable[SourceBatch], pad: bool = True, head: list[SourceBatch] | None = None
+        self, batches: Iterable[SourceBatch], pad: bool = True, head: list[SourceBatch] | None = None
     ) -> Iterator[GlobalBatch]:
         """Every process's share. Padding comes from `head`, or the first pieces. `pad=False` is for evaluation."""
         if self.step_samples is not None and pad:
-            return self._step_rounds(pieces)
+            return self._step_rounds(batches)
         if self.num_processes == 1 and not (self.pads_alone and self.batch_size):
-            return (_whole([piece]) for piece in pieces)
+            return (_whole([batch]) for batch in batches)
         pad = pad and self.pads
-        deal = self._split_rounds if self.split_batches else self._whole_rounds
-        return deal(iter(pieces), pad and self.even_batches, pad and not self.even_batches, head or [])
+        make_rounds = self._split_rounds if self.split_batches else self._whole_rounds
+        return make_rounds(iter(batches), pad and self.even_batches, pad and not self.even_batches, head or [])
 
-    def steps(self, pieces: Iterable[SourceBatch]) -> Iterator[list[SourceBatch]]:
+    def steps(self, batches: Iterable[SourceBatch]) -> Iterator[list[SourceBatch]]:
         """The batches of each optimizer step. Where sizes vary, a step ends once it has enough samples."""
         if self.batches_per_step is not None:
-            yield from chunks(pieces, self.batches_per_step)
+            yield from chunks(batches, self.batches_per_step)
             return
         step: list[SourceBatch] = []
         samples = 0
-        for piece in pieces:
-            step.append(piece)
-            samples += piece.size
+        for batch in batches:
+            step.append(batch)
+            samples += batch.size
             if samples >= (self.step_samples or 0):
                 yield step
                 step, samples = [], 0
@@ -163,23 +163,23 @@ class BatchSharder:
         """Equal parts for all processes from a short last round. None if it cannot be padded."""
         if self.batch_size is None:
             repeats = itertools.islice(itertools.cycle(head), self.num_processes - len(group))
-            return _whole(group).parts + [RankBatch(piece.content, piece.size, 0) for piece in repeats]
-        spare = itertools.cycle([sample for piece in head for sample in piece.content])
-        contents = [piece.content for piece in group] + [[]] * (self.num_processes - len(group))
+            return _whole(group).parts + [RankBatch(batch.content, batch.size, 0) for batch in repeats]
+        repeats = itertools.cycle([sample for batch in head for sample in batch.content])
+        contents = [batch.content for batch in group] + [[]] * (self.num_processes - len(group))
         parts = _whole(group[:-1]).parts if len(group) > 1 else []
         for content in contents[len(parts) :]:
-            padded = [*content, *itertools.islice(spare, max(0, self.batch_size - len(content)))]
+            padded = [*content, *itertools.islice(repeats, max(0, self.batch_size - len(content)))]
             parts.append(RankBatch(padded, len(padded), len(content)))
         return parts
 
-    def cut(self, piece: SourceBatch, head: list[SourceBatch], pad: bool) -> list[RankBatch]:
+    def cut(self, batch: SourceBatch, head: list[SourceBatch], pad: bool) -> list[RankBatch]:
         """One batch as a part for each process."""
-        size = self._part_size if piece.size <= self.batch_size else math.ceil(piece.size / self.num_processes)
-        samples = list(piece.content)
+        size = self._part_size if batch.size <= self.batch_size else math.ceil(batch.size / self.num_processes)
+        samples = list(batch.content)
         if pad:
-            samples += itertools.islice(itertools.cycle(head[0].content), size * self.num_processes - piece.size)
+            samples += itertools.islice(itertools.cycle(head[0].content), size * self.num_processes - batch.size)
         return [
-            RankBatch(part, len(part), max(0, min(size, piece.size - index * size)))
+            RankBatch(part, len(part), max(0, min(size, batch.size - index * size)))
             for index, part in enumerate(chunks(samples, size))
         ]
 
@@ -187,43 +187,43 @@ class BatchSharder:
     def _part_size(self) -> int:
         return int(self.batch_size // self.num_processes)
 
-    def _step_rounds(self, pieces: Iterable[SourceBatch]) -> Iterator[GlobalBatch]:
+    def _step_rounds(self, batches: Iterable[SourceBatch]) -> Iterator[GlobalBatch]:
         processes = self.num_processes
-        for step in self.steps(pieces):
+        for step in self.steps(batches):
             groups = [step[start : start + processes] for start in range(0, len(step), processes)]
-            samples = sum(piece.size for piece in step)
+            samples = sum(batch.size for batch in step)
             for index, group in enumerate(groups):
-                dealt = _whole(group)
-                dealt.step = StepPosition(step[0].position, samples, index, len(groups))
-                yield dealt
+                global_batch = _whole(group)
+                global_batch.step = StepPosition(step[0].position, samples, index, len(groups))
+                yield global_batch
 
     def _whole_rounds(
-        self, pieces: Iterator[SourceBatch], pad: bool, ragged: bool, head: list[SourceBatch]
+        self, batches: Iterator[SourceBatch], pad: bool, ragged: bool, head: list[SourceBatch]
     ) -> Iterator[GlobalBatch]:
         ahead: list[SourceBatch] = []
-        while group := ahead + list(itertools.islice(pieces, self.num_processes - len(ahead))):
+        while group := ahead + list(itertools.islice(batches, self.num_processes - len(ahead))):
             head = head or group
             lacks_batches = len(group) < self.num_processes
             ends_short = group[-1].size < (self.batch_size or 0)
             # A short batch is padded only if it is the very last.
-            ahead = list(itertools.islice(pieces, 1)) if ends_short and not lacks_batches else []
+            ahead = list(itertools.islice(batches, 1)) if ends_short and not lacks_batches else []
             if lacks_batches and self.drop_last and (pad or ragged):
                 return
-            dealt = _whole(group)
-            dealt.fillers_on_demand = ragged
+            global_batch = _whole(group)
+            global_batch.padding_on_demand = ragged
             if pad and (lacks_batches or (ends_short and not ahead)):
-                dealt.parts = self.fill(group, head) or dealt.parts
-            yield dealt
+                global_batch.parts = self.fill(group, head) or global_batch.parts
+            yield global_batch
 
     def _split_rounds(
-        self, pieces: Iterator[SourceBatch], pad: bool, ragged: bool, head: list[SourceBatch]
+        self, batches: Iterator[SourceBatch], pad: bool, ragged: bool, head: list[SourceBatch]
     ) -> Iterator[GlobalBatch]:
-        for piece in pieces:
-            head = head or [piece]
-            yield GlobalBatch(self.cut(piece, head, pad), piece.position, piece, fillers_on_demand=ragged)
+        for batch in batches:
+            head = head or [batch]
+            yield GlobalBatch(self.cut(batch, head, pad), batch.position, batch, padding_on_demand=ragged)
 
 
 def _whole(group: list[SourceBatch]) -> GlobalBatch:
     return GlobalBatch(
-        [RankBatch(piece.content, piece.size, piece.size) for piece in group], group[0].position, group[-1]
+        [RankBatch(batch.content, batch.size, batch.size) for batch in group], group[0].position, group[-1]
     )

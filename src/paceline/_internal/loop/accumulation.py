@@ -51,22 +51,22 @@ class Accumulation:
     def sync_gradients(self, sync: bool) -> None:
         self._sync = sync
 
-    def latest_pass(self) -> LoaderIteration | None:
+    def latest_iteration(self) -> LoaderIteration | None:
         if open_passes and open_passes[-1].loader.owner is self.owner:
             return open_passes[-1]
-        passes = passes_of(self.owner)
-        return passes[-1] if passes else None
+        iterations = passes_of(self.owner)
+        return iterations[-1] if iterations else None
 
-    def training_pass(self) -> LoaderIteration | None:
+    def training_iteration(self) -> LoaderIteration | None:
         """The pass whose batch a backward belongs to."""
-        return self.latest_pass()
+        return self.latest_iteration()
 
     def enter(self, models: Sequence[nn.Module]) -> None:
         self.models = models
         self.blocks += 1
         counts = [self._counts.get(model, self._first_count) for model in models] or [self._bare_count]
         count = max(counts) + 1
-        current = self.training_pass()
+        current = self.training_iteration()
         if current is not None:
             current.needs_everyone()
         if current is not None and self.plugin.sync_with_dataloader and current.is_last:
@@ -95,8 +95,8 @@ class LoaderDrivenAccumulation(Accumulation):
 
     @property
     def num_steps(self) -> int:
-        dealers = (loader.feed.dealer for loader in self._prepared.loaders)
-        return next((math.ceil(d.batches_per_step / d.num_processes) for d in dealers if d.batches_per_step), 1)
+        sharders = (loader.batch_source.sharder for loader in self._prepared.loaders)
+        return next((math.ceil(d.batches_per_step / d.num_processes) for d in sharders if d.batches_per_step), 1)
 
     @num_steps.setter
     def num_steps(self, steps: int) -> None:
@@ -104,18 +104,18 @@ class LoaderDrivenAccumulation(Accumulation):
 
     @property
     def sync_gradients(self) -> bool:
-        current = self.training_pass()
-        return current is None or current.ticket.step is None or current.ticket.step.is_ending
+        current = self.training_iteration()
+        return current is None or current.info.step is None or current.info.step.is_ending
 
     @sync_gradients.setter
     def sync_gradients(self, sync: bool) -> None:
         raise UsageError("Under global_batch_size the loader decides where a step ends: do not set sync_gradients.")
 
-    def stepping_passes(self) -> list[LoaderIteration]:
-        return [each for each in passes_of(self.owner) if each.ticket.step is not None]
+    def stepping_iterations(self) -> list[LoaderIteration]:
+        return [each for each in passes_of(self.owner) if each.info.step is not None]
 
-    def training_pass(self) -> LoaderIteration | None:
+    def training_iteration(self) -> LoaderIteration | None:
         if len(open_passes) < 2:
-            return self.latest_pass()
-        stepping = self.stepping_passes()
-        return next((each for each in stepping if each.trained), stepping[-1]) if stepping else self.latest_pass()
+            return self.latest_iteration()
+        stepping = self.stepping_iterations()
+        return next((each for each in stepping if each.trained), stepping[-1]) if stepping else self.latest_iteration()

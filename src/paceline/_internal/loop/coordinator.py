@@ -45,12 +45,12 @@ class StepCoordinator(LoaderListener, StepControl):
         self.global_batch_size = global_batch_size
         self.uses_global_batch = global_batch_size.value is not None
         self.prepared = Prepared()
-        self.advice = UsageWarnings(self.prepared)
-        self.accumulation = Accumulation(plugin, self)
+        self.usage = UsageWarnings(self.prepared)
+        self.policy = Accumulation(plugin, self)
         self._exact: GlobalBatchSteps | None = None
         if self.uses_global_batch:
-            self.accumulation = LoaderDrivenAccumulation(plugin, self, self.prepared)
-            self._exact = GlobalBatchSteps(global_batch_size, self.accumulation, strategy, self.prepared, self.advice)
+            self.policy = LoaderDrivenAccumulation(plugin, self, self.prepared)
+            self._exact = GlobalBatchSteps(global_batch_size, self.policy, strategy, self.prepared, self.usage)
         self.weighting = LossWeighting(
             strategy, rounds_alike=self.uses_global_batch and strategy.precision.mode != "no"
         )
@@ -60,8 +60,8 @@ class StepCoordinator(LoaderListener, StepControl):
         self.before_work: list[Callable[[], None]] = []
         self.after_step: list[Callable[[], None]] = []
         self.on_batch: list[Callable[[LoaderIteration, Any], None]] = []
-        self.finished_pass: LoaderIteration | None = None
-        self._shields: dict[LoaderIteration, BufferGuard] = {}
+        self.finished_iteration: LoaderIteration | None = None
+        self._buffer_guards: dict[LoaderIteration, BufferGuard] = {}
         self._open_blocks = 0
         self._unsynced_blocks = 0
         self._backwards = 0
@@ -69,7 +69,7 @@ class StepCoordinator(LoaderListener, StepControl):
 
     @property
     def sync_gradients(self) -> bool:  # type: ignore[override]
-        return self.accumulation.sync_gradients
+        return self.policy.sync_gradients
 
     @property
     def all_have_stepped(self) -> bool:
@@ -78,29 +78,29 @@ class StepCoordinator(LoaderListener, StepControl):
 
     def reset(self) -> None:
         self.prepared.clear()
-        self.accumulation.reset()
+        self.policy.reset()
         self.weighting.reset()
         self.steps = 0
         self.is_mid_step = False
-        self.finished_pass = None
+        self.finished_iteration = None
         self._stepped.clear()
 
     def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         self.strategy.batch_begins(current, batch)
         for listener in self.on_batch:
             listener(current, batch)
-        if current.ticket.filler:
-            self._shields[current] = BufferGuard(self.prepared.models)
+        if current.info.is_padding:
+            self._buffer_guards[current] = BufferGuard(self.prepared.models)
         if self._exact is not None:
             self._exact.batch_begins()
 
     def batch_ends(self, current: LoaderIteration, is_complete: bool) -> None:
-        if current in self._shields:
-            self._shields.pop(current).remove()
+        if current in self._buffer_guards:
+            self._buffer_guards.pop(current).remove()
         if self._exact is not None:
             self._exact.batch_ends(current)
         self.strategy.batch_ends(current)
-        self.finished_pass = current if current.is_last else None
+        self.finished_iteration = current if current.is_last else None
         if is_complete:
             for listener in self.between_batches:
                 listener(current)
@@ -109,7 +109,7 @@ class StepCoordinator(LoaderListener, StepControl):
     def accumulate(self, models: tuple[nn.Module, ...]) -> Iterator[None]:
         for listener in self.before_work:
             listener()
-        accumulation = self.accumulation
+        accumulation = self.policy
         accumulation.enter(models)
         self._open_blocks += 1
         try:
@@ -140,14 +140,14 @@ class StepCoordinator(LoaderListener, StepControl):
             )
         for listener in self.before_work:
             listener()
-        current = self.accumulation.training_pass()
+        current = self.policy.training_iteration()
         if current is not None:
             current.needs_everyone()
             current.trained = True
         loss, weight = self.strategy.join_sequence_parts(loss, weight)
         call = self._exact_call(current, weight) if self.uses_global_batch else self._counted_call(current, weight)
-        if self.is_mid_step and self.strategy.keeps_gradients_local and not self.accumulation.other_models():
-            self.advice.check_gradients_survived()
+        if self.is_mid_step and self.strategy.keeps_gradients_local and not self.policy.other_models():
+            self.usage.check_gradients_survived()
         factor, correction = self.weighting.factors(call)
         if isinstance(factor, torch.Tensor):
             loss = loss * factor.to(loss.device)
@@ -160,11 +160,11 @@ class StepCoordinator(LoaderListener, StepControl):
             self.strategy.backward(loss, call.ends_step, **options)
         if correction is not None:
             self.strategy.scale_gradients(call.parameters(), correction)
-        for shield in self._shields.values():
-            shield.restore()
+        for guard in self._buffer_guards.values():
+            guard.restore()
         self.is_mid_step = not call.ends_step
         if not self.sync_gradients:
-            self.advice.note_held_backward()
+            self.usage.note_held_backward()
 
     def allows_step(self, optimizer: AcceleratedOptimizer) -> bool:
         if self._exact is not None:
@@ -172,7 +172,7 @@ class StepCoordinator(LoaderListener, StepControl):
         if self.sync_gradients:
             return True
         if not self.uses_global_batch:
-            self.advice.note_wait(optimizer, self.accumulation.num_steps)
+            self.usage.note_wait(optimizer, self.policy.num_steps)
         return False
 
     def allows_zero_grad(self, optimizer: AcceleratedOptimizer) -> bool:
@@ -180,10 +180,10 @@ class StepCoordinator(LoaderListener, StepControl):
             return self._exact.allows_zero_grad(optimizer)
         if not self.sync_gradients:
             return False
-        if self.advice.holds_gradients(optimizer):
+        if self.usage.holds_gradients(optimizer):
             if self.is_mid_step:
-                self.advice.note_early_zero_grad()
-            self.advice.note_settled(optimizer)
+                self.usage.note_early_zero_grad()
+            self.usage.note_settled(optimizer)
         return True
 
     def step(self, optimizer: AcceleratedOptimizer, closure: Closure | None) -> Any:
@@ -198,7 +198,7 @@ class StepCoordinator(LoaderListener, StepControl):
             else:
                 result, optimizer.overflowed = scaling.step(optimizer.optimizer, self._bare_optimizers())
         self.strategy.after_step()
-        self.advice.note_settled(optimizer)
+        self.usage.note_settled(optimizer)
         self.is_mid_step = False
         if not self._stepped or optimizer in self._stepped:
             self.steps += 1
@@ -212,20 +212,20 @@ class StepCoordinator(LoaderListener, StepControl):
         return [each.optimizer for each in self.prepared.optimizers]
 
     def _window_parameters(self) -> list[torch.Tensor]:
-        own = {parameter for model in self.accumulation.models for parameter in model.parameters()}
-        others = {p for model in self.accumulation.other_models() for p in model.parameters() if p not in own}
+        own = {parameter for model in self.policy.models for parameter in model.parameters()}
+        others = {p for model in self.policy.other_models() for p in model.parameters() if p not in own}
         return [parameter for parameter in self.prepared.parameters() if parameter not in others]
 
     def _counted_call(self, current: LoaderIteration | None, weight: Weight | None) -> Contribution:
-        accumulation = self.accumulation
+        accumulation = self.policy
         self._backwards += 1
         batches = accumulation.num_steps * self.strategy.data_group.size
         return Contribution(
             window=tuple(map(id, accumulation.models)),
             batch=("block", accumulation.blocks) if self._open_blocks else ("call", self._backwards),
             weight=weight,
-            share=1 / batches,
-            is_filler=current is not None and current.ticket.filler,
+            fraction=1 / batches,
+            is_filler=current is not None and current.info.is_padding,
             ends_step=accumulation.sync_gradients and not self._unsynced_blocks,
             batches=batches,
             parameters=self._window_parameters,
@@ -235,20 +235,20 @@ class StepCoordinator(LoaderListener, StepControl):
         assert self._exact is not None
         step, is_first = self._exact.admit_backward(current, bool(self._unsynced_blocks))
         assert current is not None
-        ticket = current.ticket
+        info = current.info
         if is_first:
             if self.is_mid_step:
                 self._exact.drop_unfinished_step()
             self.weighting.reset()
             self.is_mid_step = False
         return Contribution(
-            window=tuple(map(id, self.accumulation.models)),
-            batch=ticket.after,
+            window=tuple(map(id, self.policy.models)),
+            batch=info.after,
             weight=weight,
-            share=ticket.size / step.samples,
-            is_filler=ticket.filler,
+            fraction=info.size / step.samples,
+            is_filler=info.is_padding,
             ends_step=step.is_ending,
-            batches=current.loader.feed.dealer.batches_per_step or 1,
+            batches=current.loader.batch_source.sharder.batches_per_step or 1,
             parameters=self._window_parameters,
         )
 

@@ -30,7 +30,7 @@ class Contribution(NamedTuple):
     window: Any
     batch: Any
     weight: Weight | None
-    share: float
+    fraction: float
     is_filler: bool
     ends_step: bool
     batches: int
@@ -106,7 +106,7 @@ class LossWeighting:
         window.batch, window.given = call.batch, call.weight
         window.batches += 1
         if call.weight is None:
-            window.weight = 0.0 if call.is_filler else call.share
+            window.weight = 0.0 if call.is_filler else call.fraction
             window.correction = processes if call.ends_step else None
             return
         group = self._strategy.data_group

@@ -17,7 +17,7 @@ class _Record:
 
     held_before: int = 0
     waits: int = 0
-    rate: Any = None
+    learning_rate: Any = None
 
 
 class UsageWarnings:
@@ -66,16 +66,16 @@ class UsageWarnings:
                 "so its model does not train. Give each optimizer an accumulate block that names its own model only.",
             )
 
-    def check_rate_is_steady(self, optimizer: AcceleratedOptimizer) -> None:
+    def check_learning_rate_is_steady(self, optimizer: AcceleratedOptimizer) -> None:
         """Called at each batch of a step, under `global_batch_size`."""
-        record, rate = self._record(optimizer), optimizer.param_groups[0].get("lr")
-        if isinstance(rate, float) and record.rate not in (None, rate):
+        record, learning_rate = self._record(optimizer), optimizer.param_groups[0].get("lr")
+        if isinstance(learning_rate, float) and record.learning_rate not in (None, learning_rate):
             self.warnings.once(
                 "unprepared scheduler",
                 "The learning rate changed in the middle of an optimizer step, so it depends on the number of "
                 "processes. Pass the scheduler to prepare(), or step it only if accelerator.sync_gradients.",
             )
-        record.rate = rate
+        record.learning_rate = learning_rate
 
     def _record(self, optimizer: AcceleratedOptimizer) -> _Record:
         return self._records.get(optimizer) or self._records.setdefault(optimizer, _Record())

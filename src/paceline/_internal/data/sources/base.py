@@ -9,9 +9,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot
+from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot
 from paceline._internal.data.sharding import BatchSharder
 from paceline._internal.runtime.distributed.group import Group
+
+_OLD_NAMES = {"dealer": "sharder", "_persistent_engine": "_persistent_copy"}  # In pickles of version 0.1.
 
 
 @dataclass
@@ -41,8 +43,8 @@ class SourceStart:
     joined: bool = False
     on_arrival: Callable[[], None] | None = None
 
-    def wants(self, index: int, ticket: BatchInfo) -> bool:
-        return index >= self.skip and ticket.after > self.consumed
+    def wants(self, index: int, info: BatchInfo) -> bool:
+        return index >= self.skip and info.after > self.consumed
 
     def arrive(self) -> None:
         callback, self.on_arrival = self.on_arrival, None
@@ -53,14 +55,14 @@ class SourceStart:
 class BatchSource(ABC):
     """Yields one process's batches, each with its ticket."""
 
-    def __init__(self, loader: DataLoader[Any], dealer: BatchSharder, stateful: bool = False) -> None:
+    def __init__(self, loader: DataLoader[Any], sharder: BatchSharder, stateful: bool = False) -> None:
         self.loader = loader
-        self.dealer = dealer
+        self.sharder = sharder
         self.stateful = stateful
-        self._persistent_engine: Any = None
+        self._persistent_copy: Any = None
 
     @abstractmethod
-    def open(self, start: SourceStart) -> Iterator[Deal]: ...
+    def open(self, start: SourceStart) -> Iterator[InfoAndBatch]: ...
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -74,19 +76,22 @@ class BatchSource(ABC):
         return len(self)
 
     def forget_workers(self) -> None:
-        self._persistent_engine = None
+        self._persistent_copy = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_persistent_engine": None}
+        return vars(self) | {"_persistent_copy": None}
 
-    def _engine(self, build: Callable[[], Any], start: SourceStart) -> Any:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update((_OLD_NAMES.get(name, name), value) for name, value in state.items())
+
+    def _loader_copy(self, build: Callable[[], Any], start: SourceStart) -> Any:
         if not self.loader.persistent_workers or not start.pad:
-            engine = build()
+            loader_copy = build()
         else:
-            engine = self._persistent_engine = build() if self._persistent_engine is None else self._persistent_engine
+            loader_copy = self._persistent_copy = build() if self._persistent_copy is None else self._persistent_copy
         if self._takes_snapshots(start) and start.snapshot is not None:
-            engine.load_state_dict(start.snapshot.state)
-        return engine
+            loader_copy.load_state_dict(start.snapshot.state)
+        return loader_copy
 
     def _takes_snapshots(self, start: SourceStart) -> bool:
         return self.stateful

@@ -11,7 +11,7 @@ import torch
 
 from paceline._internal.core.errors import CollectiveError
 from paceline._internal.core.nested import concatenate, leaves, recursively_apply
-from paceline._internal.data.batch_info import Deal
+from paceline._internal.data.batch_info import InfoAndBatch
 from paceline._internal.data.sharding import BatchSharder, GlobalBatch, SourceBatch
 from paceline._internal.data.sources.base import BatchSource, SourceStart
 
@@ -21,13 +21,13 @@ SliceFunction = Callable[..., Any]
 class CollatedSource(BatchSource):
     """Every process reads every batch, and keeps its own."""
 
-    def __init__(self, reader: BatchSource, dealer: BatchSharder, slice_fn: SliceFunction | None = None) -> None:
-        super().__init__(reader.loader, dealer, reader.stateful)
+    def __init__(self, reader: BatchSource, sharder: BatchSharder, slice_fn: SliceFunction | None = None) -> None:
+        super().__init__(reader.loader, sharder, reader.stateful)
         self.reader = reader
         self.slice_fn = slice_fn
 
     def __len__(self) -> int:
-        return self.dealer.count(len(self.reader))
+        return self.sharder.count(len(self.reader))
 
     def total_batches(self) -> int:
         return len(self.reader)
@@ -35,75 +35,75 @@ class CollatedSource(BatchSource):
     def step_sizes(self, seed: int) -> list[int]:
         if self.loader.batch_sampler is None:
             return super().step_sizes(seed)
-        self.reader.dealer.step_samples = self.dealer.step_samples
+        self.reader.sharder.step_samples = self.sharder.step_samples
         try:
             return self.reader.step_sizes(seed)
         finally:
-            self.reader.dealer.step_samples = None
+            self.reader.sharder.step_samples = None
 
     def forget_workers(self) -> None:
         self.reader.forget_workers()
 
-    def open(self, start: SourceStart) -> Iterator[Deal]:
-        return (self._deal(each, self.dealer.process_index) for each in self._rounds(start))
+    def open(self, start: SourceStart) -> Iterator[InfoAndBatch]:
+        return (self._item_for(each, self.sharder.process_index) for each in self._rounds(start))
 
     def _rounds(self, start: SourceStart) -> Iterator[GlobalBatch]:
-        in_steps = self.dealer.step_samples is not None
-        stride = self.dealer.batches_per_round
+        in_steps = self.sharder.step_samples is not None
+        stride = self.sharder.batches_per_round
         restart = start.step_start if in_steps else max(start.skip, start.consumed // stride) * stride
-        needs_head = self.dealer.pads and self.dealer.even_batches and self.dealer.num_processes > 1
+        needs_head = self.sharder.pads and self.sharder.even_batches and self.sharder.num_processes > 1
         reading = dataclasses.replace(start, skip=0, consumed=restart, keep_first=needs_head)
-        pieces = (SourceBatch(batch, t.size, t.position, t.snapshot) for t, batch in self.reader.open(reading))
-        head = list(itertools.islice(pieces, 1))
-        wanted = (piece for piece in itertools.chain(head, pieces) if piece.position >= restart)
-        rounds = self.dealer.rounds(wanted, start.pad, head)
+        batches = (SourceBatch(batch, t.size, t.position, t.snapshot) for t, batch in self.reader.open(reading))
+        head = list(itertools.islice(batches, 1))
+        wanted = (batch for batch in itertools.chain(head, batches) if batch.position >= restart)
+        rounds = self.sharder.rounds(wanted, start.pad, head)
         if in_steps:
             rounds = itertools.islice(rounds, start.skip, None)
         return (each for each in rounds if each.last.position >= start.consumed)
 
-    def _deal(self, dealt: GlobalBatch, rank: int) -> Deal:
-        ticket, batch = dealt.deal(rank, self.dealer.num_processes)
+    def _item_for(self, global_batch: GlobalBatch, rank: int) -> InfoAndBatch:
+        info, batch = global_batch.for_rank(rank, self.sharder.num_processes)
         if self.slice_fn is not None:
-            offset = sum(part.size for part in dealt.parts[: ticket.position - dealt.first])
+            offset = sum(part.size for part in global_batch.parts[: info.position - global_batch.first])
             batch = self.slice_fn(
-                concatenate([part.content for part in dealt.parts]),
-                slice(offset, offset + ticket.size),
+                concatenate([part.content for part in global_batch.parts]),
+                slice(offset, offset + info.size),
                 process_index=rank,
-                num_processes=self.dealer.num_processes,
+                num_processes=self.sharder.num_processes,
             )
-        return ticket, batch
+        return info, batch
 
 
 class DispatchedSource(CollatedSource):
     """The main process reads every batch, and sends the others theirs."""
 
-    def open(self, start: SourceStart) -> Iterator[Deal]:
+    def open(self, start: SourceStart) -> Iterator[InfoAndBatch]:
         if start.peers.size == 1:
             return super().open(start)
         # Processes that hold parts of one model share a rank of the data.
-        ranks = start.peers.all_gather_object("the start of a dispatched loader", self.dealer.process_index)
+        ranks = start.peers.all_gather_object("the start of a dispatched loader", self.sharder.process_index)
         return self._send(start, ranks) if start.peers.rank == 0 else self._receive(start)
 
-    def _send(self, start: SourceStart, ranks: list[int]) -> Iterator[Deal]:
+    def _send(self, start: SourceStart, ranks: list[int]) -> Iterator[InfoAndBatch]:
         rounds = self._guarded(start, ranks)
-        for deals in rounds:
+        for items in rounds:
             own, others = (
-                deals[0],
-                [(dataclasses.replace(ticket, snapshot=None), _compact(batch)) for ticket, batch in deals[1:]],
+                items[0],
+                [(dataclasses.replace(info, snapshot=None), _compact(batch)) for info, batch in items[1:]],
             )
             start.peers.scatter_object([None, *others])
             yield own
         start.peers.scatter_object([None] * len(ranks))
 
-    def _guarded(self, start: SourceStart, ranks: list[int]) -> Iterator[list[Deal]]:
+    def _guarded(self, start: SourceStart, ranks: list[int]) -> Iterator[list[InfoAndBatch]]:
         try:
             for each in self._rounds(start):
-                yield [self._deal(each, rank) for rank in ranks]
+                yield [self._item_for(each, rank) for rank in ranks]
         except Exception as error:
             start.peers.scatter_object([f"{type(error).__name__}: {error}"] * len(ranks))
             raise
 
-    def _receive(self, start: SourceStart) -> Iterator[Deal]:
+    def _receive(self, start: SourceStart) -> Iterator[InfoAndBatch]:
         # Starting a loader draws one seed. Drawing it here too keeps equally seeded processes equal.
         torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
         message: Any

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot
+from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot
 from paceline._internal.data.batch_slicing import count_rows
 from paceline._internal.data.loader_copies import (
     CollateCounted,
@@ -35,20 +35,20 @@ class IterableSource(BatchSource):
     def __len__(self) -> int:
         return len(variant(self.loader))
 
-    def open(self, start: SourceStart) -> Iterator[Deal]:
+    def open(self, start: SourceStart) -> Iterator[InfoAndBatch]:
         if start.keep_first and start.snapshot is not None and self._takes_snapshots(start):
             yield from itertools.islice(self.open(SourceStart(pad=False)), 1)
-        engine = self._engine(lambda: self._build(start), start)
+        loader_copy = self._loader_copy(lambda: self._build(start), start)
         seed = None if start.seed is None else rng.derive_seed(start.seed, "read")
-        if seed is not None and isinstance(engine.dataset, SeededStream):
-            engine.dataset._seed.fill_(seed)
+        if seed is not None and isinstance(loader_copy.dataset, SeededStream):
+            loader_copy.dataset._seed.fill_(seed)
         takes_snapshots = self._takes_snapshots(start)
         first = start.snapshot.position if takes_snapshots and start.snapshot else 0
         batches = None
         for position in itertools.count(first):
             is_wanted = position >= max(start.skip, start.consumed)
             if batches is None:
-                batches = self._begin(engine, seed)
+                batches = self._begin(loader_copy, seed)
             if is_wanted:
                 start.arrive()
             if seed is not None:
@@ -59,13 +59,13 @@ class IterableSource(BatchSource):
                 return
             if is_wanted or (start.keep_first and position == 0):
                 size, batch = batch if self._is_counted else (count_rows(batch), batch)
-                snapshot = Snapshot(position + 1, engine.state_dict()) if takes_snapshots else None
+                snapshot = Snapshot(position + 1, loader_copy.state_dict()) if takes_snapshots else None
                 yield BatchInfo(size, size, position, position + 1, size, snapshot=snapshot), batch
 
-    def _begin(self, engine: Any, seed: int | None) -> Iterator[Any]:
+    def _begin(self, loader_copy: Any, seed: int | None) -> Iterator[Any]:
         if seed is not None:
             rng.reseed(seed)
-        batches: Iterator[Any] = iter(engine)
+        batches: Iterator[Any] = iter(loader_copy)
         return batches
 
     def _seeds_in_workers(self, start: SourceStart) -> bool:
@@ -85,25 +85,25 @@ class IterableSource(BatchSource):
 class ShardedIterableSource(BatchSource):
     """Every process reads all samples, and collates its own."""
 
-    dealer: IterableDatasetShard
+    sharder: IterableDatasetShard
 
     def __len__(self) -> int:
-        return self.dealer.count(self.total_batches())
+        return self.sharder.count(self.total_batches())
 
     def total_batches(self) -> int:
-        return len(variant(self.loader, dataset=self.dealer.dataset))
+        return len(variant(self.loader, dataset=self.sharder.dataset))
 
-    def open(self, start: SourceStart) -> Iterator[Deal]:
-        stride = self.dealer.batches_per_round
+    def open(self, start: SourceStart) -> Iterator[InfoAndBatch]:
+        stride = self.sharder.batches_per_round
         skipped = max(start.skip, start.consumed // stride)
-        batches = iter(self._engine(lambda: self._build(start.pad), start))
+        batches = iter(self._loader_copy(lambda: self._build(start.pad), start))
         for _ in itertools.islice(batches, skipped):
             pass
         start.arrive()
-        for index, (ticket, batch) in enumerate(batches, start=skipped):
+        for index, (info, batch) in enumerate(batches, start=skipped):
             # Each worker has numbered its own batches from zero.
-            ticket.after = (index + 1) * stride
-            yield ticket, batch
+            info.after = (index + 1) * stride
+            yield info, batch
 
     def _takes_snapshots(self, start: SourceStart) -> bool:
         return False
@@ -111,7 +111,7 @@ class ShardedIterableSource(BatchSource):
     def _build(self, pad: bool) -> Any:
         return variant(
             self.loader,
-            dataset=ShardedStream(self.dealer.dataset, _shard=self.dealer, _pad=pad),
+            dataset=ShardedStream(self.sharder.dataset, _shard=self.sharder, _pad=pad),
             batch_sampler=None,
             collate_fn=CollateTagged(self.loader.collate_fn),
         )

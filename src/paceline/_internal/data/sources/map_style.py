@@ -9,7 +9,7 @@ from typing import Any, cast
 from torch.utils.data import DataLoader, DistributedSampler
 
 from paceline._internal.core.errors import UsageError
-from paceline._internal.data.batch_info import BatchInfo, Deal, Snapshot
+from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot
 from paceline._internal.data.batch_slicing import count_rows
 from paceline._internal.data.loader_copies import (
     CollateTagged,
@@ -21,14 +21,14 @@ from paceline._internal.data.loader_copies import (
 )
 from paceline._internal.data.sampler_state import Order, agreed_draws, seeded_draws
 from paceline._internal.data.samplers import BatchSamplerShard, sampler_chain
-from paceline._internal.data.sharding import BatchSharder, SourceBatch, pieces_of
+from paceline._internal.data.sharding import BatchSharder, SourceBatch, source_batches
 from paceline._internal.data.sources.base import BatchSource, SourceStart
 from paceline._internal.runtime import rng
 
 
 class MapStyleSource(BatchSource):
-    def __init__(self, loader: DataLoader[Any], dealer: BatchSharder, stateful: bool = False) -> None:
-        super().__init__(loader, dealer, stateful)
+    def __init__(self, loader: DataLoader[Any], sharder: BatchSharder, stateful: bool = False) -> None:
+        super().__init__(loader, sharder, stateful)
         chain = sampler_chain(loader)
         self._batched = loader.batch_sampler is not None
         self._sampler: Iterable[Any] = chain[0]
@@ -36,9 +36,9 @@ class MapStyleSource(BatchSource):
         self._own_sharding = next((link for link in chain if type(link) is DistributedSampler), None)
 
     def __len__(self) -> int:
-        if self.dealer.step_samples is None and isinstance(self.dealer, BatchSamplerShard):
-            return len(self.dealer)
-        return self.dealer.count(self.total_batches())
+        if self.sharder.step_samples is None and isinstance(self.sharder, BatchSamplerShard):
+            return len(self.sharder)
+        return self.sharder.count(self.total_batches())
 
     def total_batches(self) -> int:
         return len(cast(Sized, self._sampler))
@@ -46,31 +46,31 @@ class MapStyleSource(BatchSource):
     def step_sizes(self, seed: int) -> list[int]:
         self.total_batches()  # A sampler without a length may never end.
         with rng.preserved():
-            return [len(step) for step in self.dealer.steps(self._pieces(SourceStart(seed=seed)))]
+            return [len(step) for step in self.sharder.steps(self._source_batches(SourceStart(seed=seed)))]
 
-    def open(self, start: SourceStart) -> Iterator[Deal]:
+    def open(self, start: SourceStart) -> Iterator[InfoAndBatch]:
         is_tagged = self._arrives_out_of_order
         is_wrapped = is_tagged or start.seed is not None
-        engine = self._engine(lambda: self._build(is_wrapped, is_tagged), start)
-        tickets: collections.deque[BatchInfo] = collections.deque()
-        relay = engine.sampler if engine.batch_sampler is None else engine.batch_sampler
-        relay.requests = self._requests(start, tickets, is_wrapped, is_tagged)
+        loader_copy = self._loader_copy(lambda: self._build(is_wrapped, is_tagged), start)
+        infos: collections.deque[BatchInfo] = collections.deque()
+        proxy = loader_copy.sampler if loader_copy.batch_sampler is None else loader_copy.batch_sampler
+        proxy.requests = self._requests(start, infos, is_wrapped, is_tagged)
         takes_snapshots = self._takes_snapshots(start)
-        for batch in engine:
-            if not tickets:
+        for batch in loader_copy:
+            if not infos:
                 raise self._miscount()
-            ticket = tickets.popleft()
+            info = infos.popleft()
             if is_tagged:
                 # The position says how many batches have come, whichever they were.
-                batch.tag.after = ticket.after
-                ticket, batch = batch
+                batch.tag.after = info.after
+                info, batch = batch
             if not self._batched:
-                ticket.size = count_rows(batch)
-                ticket.real *= ticket.size
+                info.size = count_rows(batch)
+                info.real *= info.size
             if takes_snapshots:
-                ticket.snapshot = Snapshot(ticket.after, engine.state_dict())
-            yield ticket, batch
-        if tickets:
+                info.snapshot = Snapshot(info.after, loader_copy.state_dict())
+            yield info, batch
+        if infos:
             raise self._miscount()
 
     @property
@@ -95,34 +95,34 @@ class MapStyleSource(BatchSource):
         )
 
     def _requests(
-        self, start: SourceStart, tickets: collections.deque[BatchInfo], is_wrapped: bool, is_tagged: bool
+        self, start: SourceStart, infos: collections.deque[BatchInfo], is_wrapped: bool, is_tagged: bool
     ) -> Iterator[Any]:
         own_real = self._real_samples_of_own_shard()
-        for index, (ticket, indices) in enumerate(self.dealer.deals(self._pieces(start), start.pad)):
+        for index, (info, indices) in enumerate(self.sharder.shard_batches(self._source_batches(start), start.pad)):
             if own_real is not None:
-                ticket.real = max(0, min(ticket.size, own_real))
-                own_real -= ticket.size
+                info.real = max(0, min(info.size, own_real))
+                own_real -= info.size
                 if not start.pad:
-                    indices, ticket.filler = indices[: ticket.real or None], not ticket.real
-                    ticket.size = len(indices)
-            if start.wants(index, ticket):
+                    indices, info.is_padding = indices[: info.real or None], not info.real
+                    info.size = len(indices)
+            if start.wants(index, info):
                 start.arrive()
             elif index or not start.keep_first:
                 continue
-            tickets.append(ticket)
+            infos.append(info)
             indices = indices if self._batched else indices[0]
             if is_wrapped:
-                seed = None if start.seed is None else rng.derive_seed(start.seed, "read", ticket.position)
-                indices = Request(indices, seed, ticket if is_tagged else None)
+                seed = None if start.seed is None else rng.derive_seed(start.seed, "read", info.position)
+                indices = Request(indices, seed, info if is_tagged else None)
             yield indices
 
-    def _pieces(self, start: SourceStart) -> Iterator[SourceBatch]:
+    def _source_batches(self, start: SourceStart) -> Iterator[SourceBatch]:
         batches = self._sampler
         if self._is_unpredictable and start.seed is not None:
             batches = seeded_draws(batches, rng.derive_seed(start.seed, "order"))
-        elif self._is_unpredictable and self.dealer.num_processes > 1 and start.peers.size > 1:
+        elif self._is_unpredictable and self.sharder.num_processes > 1 and start.peers.size > 1:
             batches = agreed_draws(batches, start.peers)
-        return pieces_of(batches if self._batched else ([index] for index in batches))
+        return source_batches(batches if self._batched else ([index] for index in batches))
 
     def _real_samples_of_own_shard(self) -> int | None:
         """A `DistributedSampler` repeats samples to give all processes as many."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from paceline._internal.data.batch_info import BatchInfo, Deal
+from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch
 from paceline._internal.data.sharding import BatchSharder
 from paceline._internal.data.sources.base import BatchSource, SourceStart
 
@@ -26,30 +26,30 @@ class PreshardedSource(BatchSource):
     def forget_workers(self) -> None:
         self.reader.forget_workers()
 
-    def open(self, start: SourceStart) -> Iterator[Deal]:
-        deals = self.reader.open(start)
-        return deals if start.joined or start.peers.size == 1 else self._in_step(deals, start)
+    def open(self, start: SourceStart) -> Iterator[InfoAndBatch]:
+        items = self.reader.open(start)
+        return items if start.joined or start.peers.size == 1 else self._in_step(items, start)
 
-    def _in_step(self, deals: Iterator[Deal], start: SourceStart) -> Iterator[Deal]:
+    def _in_step(self, items: Iterator[InfoAndBatch], start: SourceStart) -> Iterator[InfoAndBatch]:
         peers = start.peers
-        latest: Deal | None = None
+        latest: InfoAndBatch | None = None
         for after in itertools.count(max(start.skip, start.consumed) + 1):
-            deal = next(deals, None)
+            item = next(items, None)
             reals = torch.zeros(peers.size, dtype=torch.int64)
-            reals[peers.rank] = -1 if deal is None else deal[0].real
+            reals[peers.rank] = -1 if item is None else item[0].real
             active = (peers.all_reduce(reals) >= 0).nonzero().flatten().tolist()
             if not active:
                 return
-            is_first, latest = latest is None, deal or latest
+            is_first, latest = latest is None, item or latest
             if is_first and len(active) < peers.size:
                 borrowed = peers.broadcast_object(
-                    deal and (dataclasses.replace(deal[0], snapshot=None), deal[1]), active[0]
+                    item and (dataclasses.replace(item[0], snapshot=None), item[1]), active[0]
                 )
                 latest = latest or borrowed
             assert latest is not None
-            ticket: BatchInfo = dataclasses.replace(latest[0], after=after, round_real=int(reals.clamp(min=0).sum()))
-            if deal is None:
-                ticket.real, ticket.filler = 0, True
-            ticket.round_has_filler = len(active) < peers.size
-            ticket.fillers_on_demand = ticket.round_has_filler and start.pad and not self.dealer.even_batches
-            yield ticket, latest[1]
+            info: BatchInfo = dataclasses.replace(latest[0], after=after, round_real=int(reals.clamp(min=0).sum()))
+            if item is None:
+                info.real, info.is_padding = 0, True
+            info.round_has_padding = len(active) < peers.size
+            info.padding_on_demand = info.round_has_padding and start.pad and not self.sharder.even_batches
+            yield info, latest[1]

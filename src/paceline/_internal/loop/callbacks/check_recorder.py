@@ -46,7 +46,7 @@ class CheckRecorder:
         loop.after_step.append(self._note_step)
 
     def _note_batch(self, current: LoaderIteration, batch: Any) -> None:
-        size = 0 if current.ticket.filler else current.ticket.size
+        size = 0 if current.info.is_padding else current.info.size
         columns = [tensor for tensor in tensors_in(batch) if tensor.shape[:1] == (size,) and tensor.numel()]
         starts = [column.reshape(size, -1)[:, :_VALUES_PER_SAMPLE].tolist() for column in columns]
         self._batches.append((current, [repr([start[row] for start in starts]) for row in range(size)]))

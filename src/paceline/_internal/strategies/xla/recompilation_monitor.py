@@ -45,7 +45,7 @@ class RecompilationMonitor:
     def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         self.announce()
         shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(batch))
-        is_short = current.ticket.size < (current.loader.feed.dealer.batch_size or 0)
+        is_short = current.info.size < (current.loader.batch_source.sharder.batch_size or 0)
         self._under_way[current] = _Batch(self._name(current), shapes, is_short, xla.count_compilations())
 
     def batch_ends(self, current: LoaderIteration) -> None:
@@ -62,16 +62,16 @@ class RecompilationMonitor:
             self._warnings.once(
                 f"{batch.loader} after {source}",
                 f"XLA compiled again: a batch of {batch.loader} has shapes {batch}, and {source} had {earlier}. "
-                + _cure(batch, earlier),
+                + _fix(batch, earlier),
                 every_process=True,
             )
 
     def _note_padding(self, current: LoaderIteration, batch: _Batch) -> None:
-        ticket = current.ticket
-        if current.trained and ticket.real < ticket.size and current.loader.feed.dealer.num_processes == 1:
+        info = current.info
+        if current.trained and info.real < info.size and current.loader.batch_source.sharder.num_processes == 1:
             self._warnings.once(
                 "padding in the loss",
-                f"The last batch of {batch.loader} was padded from {ticket.real} to {ticket.size} samples for XLA, "
+                f"The last batch of {batch.loader} was padded from {info.real} to {info.size} samples for XLA, "
                 "and the repeats count in the loss. To train on each sample once, at the price of one more "
                 "compilation, set even_batches=False or global_batch_size.",
             )
@@ -82,7 +82,7 @@ class RecompilationMonitor:
         return f"loader {number} (over {type(loader.dataset).__name__})"
 
 
-def _cure(batch: _Batch, earlier: _Batch) -> str:
+def _fix(batch: _Batch, earlier: _Batch) -> str:
     if [shape[1:] for shape in batch.shapes] != [shape[1:] for shape in earlier.shapes]:
         return "Pad samples to one length, as with padding='max_length', or to a few, as with pad_to_multiple_of."
     if batch.is_short_end:

@@ -77,7 +77,7 @@ class XLAStrategy(Strategy):
         return prepared
 
     def adapt_loader(self, loader: PreparedLoader) -> None:
-        loader.feed.dealer.pads_alone = True
+        loader.batch_source.sharder.pads_alone = True
         if loader.device is not None:
             loader.preload = functools.partial(xla.upload, device=loader.device)
 
