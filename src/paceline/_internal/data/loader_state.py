@@ -59,7 +59,7 @@ class LoaderState:
             return dict(self.pending)
         state = {"epoch": self.epoch, "seed": self.seed, "processes": processes, "consumed": 0, "step_start": 0}
         current = self.unfinished
-        if current is None or not hasattr(current, "ticket") or not (is_open or current.trained):
+        if current is None or not hasattr(current, "info") or not (is_open or current.trained):
             return state | {"order": self.order.state_dict()}
         info, step = current.info, current.info.step
         if current.is_last:
