@@ -1,10 +1,25 @@
+import math
 import os
 
 import pytest
 
+from tests.support.gpus import hide_gpus
 from tests.support.harness import SAFE_ENVIRONMENT, Cases
 
 os.environ.update(SAFE_ENVIRONMENT)
+hide_gpus()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--spawn", action="store_true", help="Start CPU ranks in the way of ranks that share a GPU.")
+    parser.addoption("--case-seconds", type=float, default=math.inf, help="Stop any case that takes longer.")
+    parser.addoption("--deadline", type=float, default=math.inf, help="Stop all cases at this Unix time.")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: uses the machine's GPUs if it has any, and is part of `make test-gpu`")
+    Cases.always_spawn, Cases.most_seconds_per_case = config.option.spawn, config.option.case_seconds
+    Cases.deadline = config.option.deadline
 
 
 def pytest_collection_finish(session):
@@ -31,7 +46,6 @@ def no_scheduler(monkeypatch):
 
 @pytest.fixture
 def own_home(tmp_path, monkeypatch):
-    """Keeps the developer's config file, thread count and choice of GPUs out of a launcher's tests."""
+    """Keeps the developer's config file and thread count out of a launcher's tests."""
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

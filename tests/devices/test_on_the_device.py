@@ -50,9 +50,9 @@ def assert_is_plain(weights, epochs, margin=1e-4):
 
 
 @cases.on(1, 2)
-def test_a_gpu_is_chosen_if_each_process_can_have_one():
+def test_a_gpu_is_chosen_if_there_is_one():
     accelerator = Accelerator()
-    assert (accelerator.device.type != "cpu") == (gpu_count() >= accelerator.num_processes)
+    assert (accelerator.device.type != "cpu") == (gpu_count() > 0)
 
 
 @cases.on(1, 2)

@@ -1,103 +1,77 @@
 """The processes behind `tests.support.harness.Cases`.
 
 Importing torch and transformers takes far longer than most cases, so a server imports them once. For each launch it
-forks a child, which imports the test module and forks the ranks.
+forks a supervisor, which imports the test module and forks the ranks. CUDA does not survive a fork, and an import may
+start it, so for a spawned launch the supervisor imports nothing, and each rank is a new interpreter.
 """
 
-import faulthandler
 import importlib
-import importlib.util
-import inspect
 import json
 import os
-import pickle
 import signal
 import sys
 import time
-import traceback
 from pathlib import Path
 
+from tests.support.ranks import load_cases, run_cases, show_stacks_on_trouble
 
-def serve(library, *preloads):
-    """Answers each line of standard input with the child's process id, and then an empty line when it has ended."""
+
+def serve(*preloads):
+    """Answers each request's path with the supervisor's process id, and then an empty line when it has ended."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    if library == "paceline":
-        importlib.import_module("paceline").install()
     for name in preloads:
-        importlib.import_module(name)
+        module = importlib.import_module(name)
+        if name == "paceline":
+            module.install()
     for line in sys.stdin:
         child = os.fork()
         if child == 0:
             answers.close()
-            return launch(**json.loads(line))
+            return launch(line.strip(), **json.loads(Path(line.strip()).read_text()))
         print(child, file=answers)
         os.waitpid(child, 0)
         print(file=answers)
     os._exit(0)
 
 
-def launch(file, folder, names, env):
+def launch(request, file, folder, names, env, ranks, spawn, **_):
     os.chdir(folder)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 1)
     os.dup2(1, 2)
     os.environ.clear()
-    os.environ.update(env)
-    spec = importlib.util.spec_from_file_location("cases_module", file)
-    module = sys.modules["cases_module"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    functions = {k: v for each in vars(module).values() if hasattr(each, "outcomes") for k, v in each.functions.items()}
-    rank = fork_ranks(int(env.get("WORLD_SIZE", "1")))
-    for name in names:
-        run_case(functions[name], Path(folder) / name, rank)
+    os.environ.update(env | ranks[0])
+    functions = None if spawn else load_cases(file)
+    rank = fork_ranks(len(ranks), Path(folder))
+    os.environ.update(ranks[rank])
+    if spawn:
+        os.execv(sys.executable, [sys.executable, "-u", "-m", "tests.support.ranks", request])
+    show_stacks_on_trouble()
+    sys.modules["torch"].seed()
+    importlib.import_module("numpy.random").seed()
+    run_cases(functions, names, folder, rank)
 
 
-def fork_ranks(processes):
-    """Returns in each rank."""
-    ranks = []
+def fork_ranks(processes, folder):
+    """Returns in each rank. The supervisor stays, and writes down how the ranks have exited."""
+    ranks = {}
     for rank in range(processes):
-        ranks.append(os.fork())
-        if ranks[-1] == 0:
-            faulthandler.enable()
-            faulthandler.register(signal.SIGUSR2)
-            if processes > 1:
-                os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-            sys.modules["torch"].seed()
-            importlib.import_module("numpy.random").seed()
+        if (pid := os.fork()) == 0:
             return rank
+        ranks[pid] = rank
     signal.signal(signal.SIGUSR2, lambda *_: [os.kill(pid, signal.SIGUSR2) for pid in ranks])
     while ranks:
         pid, status = os.wait()
         if pid in ranks:
-            ranks.remove(pid)
+            rank = ranks.pop(pid)
+            (folder / f"exit.{rank}").write_text(str(os.waitstatus_to_exitcode(status)))
             if status:
-                time.sleep(1)
+                time.sleep(1)  # For the others to report what they saw of it.
                 for pid in ranks:
                     os.kill(pid, signal.SIGKILL)
                 break
     os._exit(0)
-
-
-def run_case(function, stem, rank):
-    error = value = None
-    shared = Path(f"{stem}-folder")
-    shared.mkdir(exist_ok=True)
-    environment = dict(os.environ)
-    try:
-        value = function(shared) if "folder" in inspect.signature(function).parameters else function()
-    except BaseException as exception:
-        error = f"Rank {rank}: {traceback.format_exc()}"
-        if isinstance(exception, AssertionError):
-            frame = list(traceback.walk_tb(exception.__traceback__))[-1][0]
-            error += "".join(f"  {key} = {repr(each)[:400]}\n" for key, each in frame.f_locals.items())
-    os.environ.clear()
-    os.environ.update(environment)
-    partial = Path(f"{stem}.{rank}.partial")
-    partial.write_bytes(pickle.dumps((error, value)))
-    partial.rename(f"{stem}.{rank}")
-    if error:
-        os._exit(1)
 
 
 if __name__ == "__main__":
