@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from paceline import SettingError, dispatch_model, infer_auto_device_map, load_checkpoint_and_dispatch
-from paceline._internal.bigmodel.device_map.max_memory import available_ram
+from paceline._internal.core.resources import available_ram, total_ram
 from paceline.utils import (
     CustomDtype,
     calculate_maximum_sizes,
@@ -219,5 +219,5 @@ def test_the_budget_respects_cgroup_limits(tmp_path, membership, mount, names, u
         (folder / names[0]).write_text(f"{5000 if group == limited else unlimited}\n")
         (folder / names[1]).write_text("2000\n")
         (folder / "memory.stat").write_text(f"anon 1500\n{names[2]} 500\n")
-    assert available_ram(tmp_path) == 3500
+    assert (available_ram(tmp_path), total_ram(tmp_path)) == (3500, 5000)
     assert available_ram(tmp_path / "nowhere") > 10**6

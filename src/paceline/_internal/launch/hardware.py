@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Iterator
 from importlib import metadata, util
 from pathlib import Path
 from types import ModuleType
 
-import psutil
-
 from paceline._internal.core.environment import patch_environment
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.resources import cpu_quotas as cpu_quotas
+from paceline._internal.core.resources import usable_cores as usable_cores
 from paceline._internal.core.settings import Resolved
 from paceline._internal.core.settings.training import DEBUG
 
@@ -36,31 +34,11 @@ def load_torch() -> ModuleType:
     return torch
 
 
-def usable_cores(root: Path = Path("/")) -> int:
-    """The physical cores, within this process's affinity and its container's quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.floor(min(allowed, psutil.cpu_count(logical=False) or allowed, *cpu_quotas(root))))
-
-
-def cpu_quotas(root: Path) -> Iterator[float]:
-    """The limits, in cores, of this process's control group and of those above it."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)):
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_read(folder / name) for name in files).split()
-            if len(words) == 2 and all(word.isdigit() for word in words):
-                yield int(words[0]) / int(words[1])
-
-
 def is_cpu_build() -> bool:
     """Whether torch is known to have no accelerator, without the seconds that it takes to load."""
     # The metadata's version may be that of another torch, which this one shadows or has overwritten.
     origin = getattr(util.find_spec("torch"), "origin", None)
-    is_marked = origin is not None and "+cpu'" in _read(Path(origin).with_name("version.py"))
+    is_marked = origin is not None and "+cpu'" in Path(origin).with_name("version.py").read_text()
     return is_marked and not metadata.entry_points(group="torch.backends")
 
 
@@ -87,10 +65,3 @@ def choose_devices(gpu_ids: Resolved[str], kind: str, present: int) -> dict[str,
             raise SettingError(f"{gpu_ids} names a device beyond the {present} that {offered}. Count them from 0.")
         names = [inherited[int(name)] for name in names] if inherited else names
     return {variable: ",".join(names)} if variable else {}
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

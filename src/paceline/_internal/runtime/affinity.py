@@ -14,7 +14,7 @@ import torch
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings.training import CPU, DEBUG
 from paceline._internal.runtime.devices import accelerator_type
-from paceline._internal.runtime.environments.detect import detect_task
+from paceline._internal.runtime.environments.detect import detect_local_size
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -64,8 +64,7 @@ def _cores_near(index: int) -> list[int]:
 
 
 def _share_of_cores(index: int) -> list[int]:
-    task = detect_task()
-    count = task.local_size if task else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    count = detect_local_size()
     if not 0 <= index < count:
         raise SettingError(f"local_process_index is {index}, but this machine's processes are 0 to {count - 1}.")
     cores = sorted(_cores_at_start(), key=_position)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,15 +10,13 @@ import torch
 from paceline._internal.bigmodel.devices import DISK
 from paceline._internal.bigmodel.sizes import convert_file_size_to_int
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.resources import available_ram
 from paceline._internal.runtime.devices import accelerator_type
 from paceline._internal.runtime.process import warn
 
 Budget = dict[int | str, int]
 MaxMemory = Mapping[Any, int | float | str] | None
 _NAMED_DEVICES = ("mps", "cpu", DISK)
-# The files for the limit and the usage, and the prefix of the counters that include descendants.
-_CGROUP_V2 = ("memory.max", "memory.current", "")
-_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def get_max_memory(max_memory: MaxMemory = None) -> Budget:
@@ -38,16 +35,9 @@ def get_max_memory(max_memory: MaxMemory = None) -> Budget:
     return budget
 
 
-def available_ram(root: Path = Path("/")) -> int:
-    """What this process can still take before the machine, or a cgroup that it is in, runs out."""
-    import psutil
-
-    return min([psutil.virtual_memory().available, *_cgroup_headrooms(root)])
-
-
 def _free_memory() -> Budget:
     kind = accelerator_type()
-    if kind == "mps":  # It shares the machine's RAM.
+    if kind == "mps":  # It shares the node's RAM.
         return {"mps": min(available_ram(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())}
     free: Budget = {}
     for index in range(torch.accelerator.device_count() if kind else 0):
@@ -56,25 +46,3 @@ def _free_memory() -> Budget:
         except RuntimeError as error:
             warn(f"{kind}:{index} is left out, because its free memory is unknown: {error}", every_process=True)
     return {**free, "cpu": available_ram()}
-
-
-def _cgroup_headrooms(root: Path) -> Iterator[int]:
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in memberships):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / controllers
-        limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
-        # Every ancestor's limit holds too. A container sees its own group at the top, whatever the path says.
-        for group in (PurePosixPath(path), *PurePosixPath(path).parents):
-            folder = mount / group.relative_to("/")
-            try:
-                limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
-                counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # No such group here, or its limit is "max".
-                continue
-            page_cache = sum(int(counters.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
-            yield max(0, limit - usage + page_cache)

@@ -84,6 +84,12 @@ def detect_rank() -> RankInfo:
     return RankInfo(rank, size, rank if local_rank is None else local_rank, launched=True)
 
 
+def detect_local_size() -> int:
+    """The number of ranks on this node."""
+    task = detect_task()
+    return task.local_size if task else _variable("LOCAL_WORLD_SIZE") or 1
+
+
 def detect_task() -> Task | None:
     """None unless a scheduler has started several tasks, and no launcher has since given this process a rank."""
     size = _variable("WORLD_SIZE")
