@@ -23,13 +23,11 @@ def install() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    from paceline._internal.compat.paths import MODULES
-
-    if name in MODULES:
-        return importlib.import_module(f"paceline.{name}")
     if name == "__all__":
         return [*__dir__()]
-    if not name.startswith("_") and importlib.import_module("importlib.util").find_spec(f"paceline.{name}") is None:
+    if name.isidentifier() and not name.startswith("_"):
+        if importlib.import_module("importlib.util").find_spec(f"paceline.{name}"):
+            return importlib.import_module(f"paceline.{name}")
         api = importlib.import_module("paceline._api")
         if hasattr(api, name):
             return getattr(api, name)
@@ -39,3 +37,15 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     api = vars(importlib.import_module("paceline._api"))
     return sorted(["install", *(name for name in api if not name.startswith("_"))])
+
+
+class _OldPathFinder:
+    """Python asks this finder last, so it costs nothing until an old pickle names a module that has moved."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if not name.startswith("paceline."):
+            return None
+        return importlib.import_module("paceline._internal.core.moved_names").find_old_module(name)
+
+
+sys.meta_path.append(_OldPathFinder())

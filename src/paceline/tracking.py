@@ -32,3 +32,4 @@ __all__ = [
     "on_main_process",
     "register_tracker_class",
 ]
+__path__: list[str] = []  # This was a package once, and pickles name its submodules.

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 
 from paceline._internal.checkpoint.errors import CheckpointError
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.moved_names import under_old_paths
 
 _allow_list_lock = threading.Lock()
 _DEEPSPEED_TYPES = {
@@ -32,7 +33,8 @@ def load_pickled(source: Any, map_location: Any = None, **options: Any) -> Any:
         options["weights_only"] = True
     with _allow_list_lock:
         allowed = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([each for each in _numpy_types() if each not in allowed]):
+        further = [*_numpy_types(), *under_old_paths(allowed)]
+        with torch.serialization.safe_globals([each for each in further if each not in allowed]):
             return torch.load(source, map_location=map_location, **options)
 
 

@@ -76,7 +76,7 @@ def _top_level_name(name: str) -> Any:
     if name.startswith("__") and name != "__all__":
         raise AttributeError(name)
     found = getattr(importlib.import_module("paceline"), name, None)
-    if found is None:
+    if found is None or isinstance(found, type(sys)):  # Paceline's other modules have no counterpart.
         raise missing_name(_ALIAS, name, sys._getframe(1))
     return found
 

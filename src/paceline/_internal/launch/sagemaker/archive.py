@@ -44,7 +44,8 @@ def choose_files(folder: Path, notes: list[str]) -> dict[str, Path]:
 def pack(files: Mapping[str, Path], secrets: Collection[str], target: IO[bytes]) -> None:
     own = {
         f"{entry.LIBRARY_FOLDER}/paceline/{p.relative_to(PACKAGE_FOLDER).as_posix()}": p
-        for p in PACKAGE_FOLDER.rglob("*.py")
+        for p in PACKAGE_FOLDER.rglob("*")
+        if p.suffix in (".py", ".txt")
     }
     try:
         for path in files.values():
