@@ -124,7 +124,8 @@ def gpt2():
 def train_lora(base):
     accelerator = Accelerator()
     torch.manual_seed(0)
-    model = get_peft_model(base, LoraConfig(r=4, target_modules=["c_attn", "c_fc"]))
+    # from_pretrained leaves a model in evaluation mode, where bitsandbytes computes in bf16 on a CPU with AVX-512 BF16.
+    model = get_peft_model(base, LoraConfig(r=4, target_modules=["c_attn", "c_fc"])).train()
     assert "bnb" in type(model.base_model.model.transformer.h[0].mlp.c_fc).__module__
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.3))
     batch, losses = TOKENS.chunk(accelerator.num_processes)[accelerator.process_index], []
@@ -156,7 +157,7 @@ def test_lora_trains_alike_on_one_and_two_processes():
     (alone,), (first, second) = cases.results(lora_losses, 1), cases.results(lora_losses, 2)
     assert first == second
     torch.testing.assert_close(first, alone, atol=0.02, rtol=0)
-    torch.testing.assert_close(alone["nf4"], alone["nf4 by transformers"], atol=1e-4, rtol=0)
+    assert alone["nf4"] == alone["nf4 by transformers"]
     assert all(losses[-1] < losses[0] - 0.05 for losses in alone.values())
 
 
