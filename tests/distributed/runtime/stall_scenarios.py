@@ -230,7 +230,7 @@ def store_calls():
     callers = set()
 
     def note(frame, event, function):
-        if event == "call" and frame.f_code.co_filename.endswith("board.py"):
+        if event == "call" and frame.f_code.co_filename.endswith("store_protocol.py"):
             callers.add(threading.current_thread().name)
 
     threading.setprofile(note)

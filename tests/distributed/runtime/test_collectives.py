@@ -67,9 +67,10 @@ def test_a_large_object_is_not_copied_again_for_each_process():
 @cases.on(2)
 def test_bookkeeping_stays_off_the_device_where_one_channel_carries_both():
     """As under gloo or MPI with GPUs. The meta device plays the GPU, and would lose what is put on it."""
-    group = dataclasses.replace(process.current().world, device=torch.device("meta"))
+    world = process.current().world
+    group = dataclasses.replace(world, device=torch.device("meta"), cpu_group=world.device_group)
     assert group.all_gather_object("ranks", group.rank) == [0, 1]
-    voters = group.around(torch.distributed.new_group(), group.device)
+    voters = group.of(*[torch.distributed.new_group()] * 2, group.device)
     assert Attempt(voters, lambda error: False, "").run(lambda: "voted") == "voted"
 
 

@@ -87,7 +87,7 @@ def test_waiting_for_a_rank_that_has_exited_is_an_error(outcome, name, gone, pla
 
 def test_different_calls_that_travel_alike_are_an_error(outcome):
     codes, output = outcome("reduces_while_another_checks_the_trigger")
-    assert codes[0] == 1 and "CollectiveError: The processes are in different operations" in output, output
+    assert codes[0] == 1 and "CollectiveError: The ranks are in different operations" in output, output
 
 
 def test_a_skipped_gather_in_an_evaluation_loop_is_an_error(outcome):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered before ours, so that it runs after.
-import dataclasses
 import os
 import sys
 import threading
@@ -14,11 +13,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import torch.distributed as dist
-
 from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.runtime.distributed.new_groups import another_cpu_group
 
-_channels: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_background_groups: weakref.WeakKeyDictionary[Any, Group | None] = weakref.WeakKeyDictionary()
 _unreported: dict[SaveFuture, int] = {}
 
 
@@ -86,18 +84,12 @@ class AsyncSaver:
 
 
 def background_group(world: Group) -> Group | None:
-    """The same processes on a channel of their own, or None if gloo cannot connect them. All processes call."""
-    if world.size == 1 and world.cpu_group is None:
+    """The same ranks in a process group of their own, or None if gloo cannot connect them. Every rank calls this."""
+    if world.cpu_group is None:
         return world
-    assert world.cpu_group is not None
-    if world.size > 1 and not any(name in dist.get_backend(world.cpu_group) for name in ("gloo", "mpi")):
-        return None
-    if world.cpu_group not in _channels:
-        # torch-xla replaces dist.new_group with a function that lacks group_desc.
-        new_group = dist.distributed_c10d.new_group
-        _channels[world.cpu_group] = new_group(backend="gloo", group_desc="paceline_checkpoint")
-    channel = _channels[world.cpu_group]
-    return dataclasses.replace(world, device=Group().device, device_group=channel, cpu_group=channel)
+    if world.cpu_group not in _background_groups:
+        _background_groups[world.cpu_group] = another_cpu_group(world)
+    return _background_groups[world.cpu_group]
 
 
 def _finish_at_exit() -> None:

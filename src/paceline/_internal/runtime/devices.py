@@ -30,6 +30,12 @@ def device_module(device: torch.device | str) -> Any:
     return xla if torch.device(device).type == "xla" else torch.get_device_module(device)
 
 
+def wait_for_stream(device: torch.device) -> None:
+    """Not for the whole device: another stream may hold a receive that only a later step of this rank completes."""
+    if device.type == accelerator_type():
+        torch.accelerator.current_stream(device).synchronize()
+
+
 def select_device(place: RankInfo, cpu: bool) -> torch.device:
     """Choose this process's device, and make it the current one."""
     if cpu:

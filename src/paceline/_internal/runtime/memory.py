@@ -16,6 +16,7 @@ from paceline._internal.runtime.batch_size_finder.oom_vote import LONGEST_ATTEMP
 from paceline._internal.runtime.batch_size_finder.resync import OptimizerSteps
 from paceline._internal.runtime.devices import accelerator_type
 from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.runtime.distributed.new_groups import another_cpu_group
 
 _VOTE = "find_executable_batch_size, to agree on the next size"
 _OUT_OF_MEMORY_SIGNS = (
@@ -96,4 +97,5 @@ def _voters() -> Group:
     if process.place().size == 1:
         return Group()
     device = process.current().world.device
-    return Group.around(torch.distributed.new_group(timeout=LONGEST_ATTEMPT), device, LONGEST_ATTEMPT)
+    own = torch.distributed.new_group(timeout=LONGEST_ATTEMPT)
+    return another_cpu_group(process.current().world) or Group.of(own, own, device)

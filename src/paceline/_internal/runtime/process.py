@@ -16,10 +16,12 @@ from paceline._internal.core.errors import PacelineWarning, SettingError
 from paceline._internal.core.paths import PACKAGE_FOLDER
 from paceline._internal.core.settings.launching import ENABLE_CPU_AFFINITY
 from paceline._internal.core.settings.training import CPU
+from paceline._internal.core.torch_private.distributed import abort_process_groups
 from paceline._internal.runtime.affinity import set_numa_affinity
-from paceline._internal.runtime.devices import select_device
+from paceline._internal.runtime.devices import select_device, wait_for_stream
+from paceline._internal.runtime.distributed import new_groups
 from paceline._internal.runtime.distributed.group import Group
-from paceline._internal.runtime.distributed.init_process_group import start_group, watch_existing_group
+from paceline._internal.runtime.distributed.init_process_group import adopt_group, start_group
 from paceline._internal.runtime.environments.detect import RankInfo, detect_rank
 from paceline._internal.runtime.watchdog.watchdog import stop_watchdog
 
@@ -41,7 +43,7 @@ def init(
 ) -> DistributedContext:
     """Connect to the other processes, once. Later calls share the group, and may only ask for the CPU."""
     global _current, _device_is_settled
-    if _current is not None and _current.world.device_group is not _default_channel():
+    if _current is not None and _current.world.device_group is not _default_group():
         _current = None  # The script made or destroyed a group itself.
     cpu = cpu or CPU.resolve().value
     if _current is None:
@@ -56,7 +58,7 @@ def init(
 
 def current() -> DistributedContext:
     """This process, connected with default options if it is not yet."""
-    if _current is not None and _current.world.device_group is _default_channel():
+    if _current is not None and _current.world.device_group is _default_group():
         return _current
     return init()
 
@@ -72,7 +74,7 @@ def destroy() -> None:
     global _current
     _current = None
     stop_watchdog()
-    if _default_channel() is not None:
+    if _default_group() is not None:
         dist.destroy_process_group()
 
 
@@ -103,16 +105,16 @@ class Warnings:
             warn(message, every_process)
 
 
-def _default_channel() -> dist.ProcessGroup | None:
+def _default_group() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
 def _place_in_group() -> RankInfo:
-    found, channel = detect_rank(), _default_channel()
-    if channel is None:
+    found, group = detect_rank(), _default_group()
+    if group is None:
         return found
-    local_rank = found.local_rank if found.launched else channel.rank()
-    return RankInfo(channel.rank(), channel.size(), local_rank, launched=True)
+    local_rank = found.local_rank if found.launched else group.rank()
+    return RankInfo(group.rank(), group.size(), local_rank, launched=True)
 
 
 def _connect(cpu: bool, backend: str | None, init_method: str | None, timeout: timedelta | None) -> DistributedContext:
@@ -121,15 +123,15 @@ def _connect(cpu: bool, backend: str | None, init_method: str | None, timeout: t
     if ENABLE_CPU_AFFINITY.resolve().value:
         set_numa_affinity(found.local_rank)
     carrier = torch.device("cpu") if device.type == "xla" else device  # XLA's strategy reduces on the device itself.
-    if _default_channel() is None and found.size > 1:
+    if _default_group() is None and found.size > 1:
         start_group(found, carrier, backend, init_method, timeout)
         atexit.register(_leave_at_exit, os.getpid())
     elif found.size > 1:
-        watch_existing_group(found, carrier)
-    channel = _default_channel()
-    if channel is None:
+        adopt_group(found, carrier)
+    group = _default_group()
+    if group is None:
         return DistributedContext(found, device, Group(device=device), None)
-    return DistributedContext(found, device, Group.around(channel, carrier, timeout), str(dist.get_backend()))
+    return DistributedContext(found, device, new_groups.world_group(carrier, timeout), str(dist.get_backend()))
 
 
 def _adjust_group(process: DistributedContext, backend: str | None, timeout: timedelta | None) -> None:
@@ -142,11 +144,17 @@ def _adjust_group(process: DistributedContext, backend: str | None, timeout: tim
             f"{process.backend!r}. Pass it to the first Accelerator, PartialState or TrainingArguments."
         )
     if timeout is not None:
-        for channel in {process.world.device_group, process.world.cpu_group}:
-            dist.distributed_c10d._set_pg_timeout(timeout, channel)
+        new_groups.set_all_timeouts(timeout)
 
 
 def _leave_at_exit(owner: int) -> None:
+    """Leave without waiting for the other ranks, which may be far from their own end, or waiting for this one."""
+    global _current
     # After a crash the peers may never answer, and a forked child does not own the group.
-    if os.getpid() == owner and not hasattr(sys, "last_value"):
-        destroy()
+    if os.getpid() != owner or hasattr(sys, "last_value") or _default_group() is None:
+        return
+    if _current is not None:
+        wait_for_stream(_current.world.device)  # The others still need this rank's part in what it has queued.
+    _current = None
+    stop_watchdog()
+    abort_process_groups()

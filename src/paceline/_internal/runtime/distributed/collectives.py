@@ -15,6 +15,13 @@ from paceline._internal.runtime.distributed.group import Group, as_block, as_byt
 _REDUCTIONS = ("sum", "mean", "max", "min", "none")
 
 _ENCLOSED_BYTES = 16384
+# A larger tensor is worth a round trip to find out whether it can stay off the device.
+_ALWAYS_VIA_DEVICE_BYTES = 2**20
+# Every backend reduces these, and none overflows on a sum of small numbers.
+_REDUCIBLE = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.int32, torch.int64, torch.complex64, torch.complex128),
+)
 
 
 class TensorLayout(NamedTuple):
@@ -22,6 +29,7 @@ class TensorLayout(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    device_type: str
     content: bytes | None = None
 
 
@@ -44,9 +52,9 @@ def exchange_at(group: Group, operation: str, batch: BatchMark | None, item: Any
 def layout_of(tensor: torch.Tensor, enclose: bool = False) -> TensorLayout:
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
     if not (enclose and is_plain and tensor.nbytes <= _ENCLOSED_BYTES):
-        return TensorLayout(tuple(tensor.shape), tensor.dtype)
+        return TensorLayout(tuple(tensor.shape), tensor.dtype, tensor.device.type)
     # A copy, because memory that numpy has seen can never be resized.
-    return TensorLayout(tuple(tensor.shape), tensor.dtype, as_bytes(as_block(tensor)).clone().numpy().tobytes())
+    return TensorLayout(tuple(tensor.shape), tensor.dtype, "cpu", as_bytes(as_block(tensor)).clone().numpy().tobytes())
 
 
 def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: bool = True) -> Any:
@@ -54,7 +62,7 @@ def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: 
     if group.size == 1:
         return data
     data = recursively_apply(lambda tensor: torch.atleast_1d(tensor)[: None if contribute else 0], data)
-    layouts = iter(_compare_notes(group, "gather", data, batch, enclose=True))
+    layouts = iter(_all_gather_layouts(group, "gather", data, batch, enclose=True))
     return recursively_apply(
         lambda leaf: None if leaf is None else gather_rows(group, leaf, next(layouts)),
         data,
@@ -65,10 +73,9 @@ def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: 
 
 def gather_rows(group: Group, tensor: torch.Tensor, layouts: list[TensorLayout]) -> torch.Tensor:
     """Join one tensor, given what every process holds."""
-    # An empty tensor often has a default dtype and no trailing dimensions, so it has no say.
-    forms = {(shape[1:], dtype) for shape, dtype, _ in layouts if shape[0]} or {
-        (layouts[0].shape[1:], layouts[0].dtype)
-    }
+    # An empty tensor often has a default dtype and device and no trailing dimensions, so it has no say.
+    filled = [layout for layout in layouts if layout.shape[0]]
+    forms = {(layout.shape[1:], layout.dtype) for layout in filled or layouts[:1]}
     if len(forms) > 1:
         raise CollectiveError(
             f"Cannot gather tensors of {_describe(layouts)}. Only the first dimension may differ: "
@@ -82,13 +89,15 @@ def gather_rows(group: Group, tensor: torch.Tensor, layouts: list[TensorLayout])
         if joined.numel():
             as_bytes(joined).copy_(torch.frombuffer(bytearray().join(contents), dtype=torch.uint8))
         return joined
-    longest = max(lengths)
+    longest, device_types = max(lengths), {layout.device_type for layout in filled}
+    if filled and tensor.device.type not in device_types:
+        tensor = tensor.to(group.device if group.device.type in device_types else min(device_types))
     if (tensor.shape, tensor.dtype) != ((longest, *row_shape), dtype):
         padded = tensor.new_zeros((longest, *row_shape), dtype=dtype)
         if len(tensor):
             padded[: len(tensor)] = tensor.detach()
         tensor = padded
-    stacked = group.all_gather(tensor)
+    stacked = group.all_gather(tensor, via_device=device_types != {"cpu"})
     if min(lengths) == longest:
         return stacked.flatten(0, 1)
     return torch.cat([rows[:length] for rows, length in zip(stacked, lengths, strict=True)])
@@ -110,14 +119,16 @@ def reduce(group: Group, data: Any, reduction: str, scale: float) -> Any:
     _check_equal_when_debugging(group, "reduce", data)
 
     def reduce_one(tensor: torch.Tensor) -> torch.Tensor:
-        result = tensor.clone()
-        if reduction != "none" and group.size > 1:
-            if result.dtype == torch.bool and reduction in ("sum", "mean"):
-                result = result.long()
-            group.all_reduce(result, "sum" if reduction == "mean" else reduction)
-            if reduction == "mean":
-                result = result / group.size
-        return result if scale == 1 else result * scale
+        if reduction == "none" or group.size == 1:
+            return tensor.clone() if scale == 1 else tensor * scale
+        result = _all_reduce_copy(group, tensor, reduction)
+        if reduction == "mean":
+            result = result / group.size
+        if scale != 1:
+            result = result * scale
+        is_count = tensor.dtype == torch.bool and (reduction == "sum" or scale != 1)
+        is_fraction = result.is_floating_point() and not tensor.is_floating_point()
+        return result if is_count or is_fraction else result.to(tensor.dtype)
 
     return recursively_apply(reduce_one, data, error_on_other_type=True)
 
@@ -125,7 +136,11 @@ def reduce(group: Group, data: Any, reduction: str, scale: float) -> Any:
 def broadcast(group: Group, data: Any, source: int) -> Any:
     _check_rank(group, source)
     _check_equal_when_debugging(group, "broadcast", data)
-    return recursively_apply(group.broadcast, data, source, error_on_other_type=group.size > 1)
+    return recursively_apply(
+        lambda tensor: group.broadcast(tensor, source, _goes_via_device(group, tensor)),
+        data,
+        error_on_other_type=group.size > 1,
+    )
 
 
 def broadcast_object_list(group: Group, objects: list[Any], source: int) -> list[Any]:
@@ -141,7 +156,7 @@ def pad_across_processes(
 ) -> Any:
     if group.size == 1:
         return data
-    layouts = iter(_compare_notes(group, "pad_across_processes", data, batch))
+    layouts = iter(_all_gather_layouts(group, "pad_across_processes", data, batch))
 
     def pad(tensor: torch.Tensor) -> torch.Tensor:
         shapes = [layout.shape for layout in next(layouts)]
@@ -157,7 +172,26 @@ def pad_across_processes(
     return recursively_apply(pad, data)
 
 
-def _compare_notes(
+def _all_reduce_copy(group: Group, tensor: torch.Tensor, reduction: str) -> torch.Tensor:
+    """The result may have a wider dtype. For `mean` it is the sum."""
+    dtype, via_device = tensor.dtype, _goes_via_device(group, tensor)
+    if dtype == torch.uint64 and reduction in ("max", "min"):
+        sign = torch.iinfo(torch.int64).min  # Flipping this bit gives signed numbers the order of the unsigned ones.
+        return (group.all_reduce(tensor.view(torch.int64) ^ sign, reduction, via_device) ^ sign).view(dtype)
+    if dtype == torch.uint64 and reduction == "mean":
+        dtype = torch.float64
+    elif dtype not in _REDUCIBLE:
+        dtype = torch.complex64 if dtype.is_complex else torch.float32 if dtype.is_floating_point else torch.int64
+    return group.all_reduce(tensor.to(dtype, copy=True), "sum" if reduction == "mean" else reduction, via_device)
+
+
+def _goes_via_device(group: Group, tensor: torch.Tensor) -> bool:
+    """The same on every rank, although a script's tensor may be on the CPU on some and on the device on others."""
+    is_one_group = group.cpu_group is group.device_group
+    return is_one_group or tensor.nbytes <= _ALWAYS_VIA_DEVICE_BYTES or group.any(not tensor.is_cpu)
+
+
+def _all_gather_layouts(
     group: Group, operation: str, data: Any, batch: BatchMark | None = None, enclose: bool = False
 ) -> list[list[TensorLayout]]:
     """For each tensor of `data`, its layout on every process."""
@@ -183,8 +217,8 @@ def _outline(data: Any) -> str:
 
 def _check_equal_when_debugging(group: Group, operation: str, data: Any) -> None:
     if group.size > 1 and DEBUG.resolve().value:
-        for layouts in _compare_notes(group, operation, data):
-            if len(set(layouts)) > 1:
+        for layouts in _all_gather_layouts(group, operation, data):
+            if len({(layout.shape, layout.dtype) for layout in layouts}) > 1:
                 raise CollectiveError(f"Cannot {operation} tensors of {_describe(layouts)}. Make them equal.")
 
 
@@ -194,4 +228,4 @@ def _check_rank(group: Group, source: int) -> None:
 
 
 def _describe(layouts: list[TensorLayout]) -> str:
-    return describe_by_rank([f"shape {shape}, {dtype}" for shape, dtype, _ in layouts])
+    return describe_by_rank([f"shape {layout.shape}, {layout.dtype}" for layout in layouts])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import time
@@ -13,10 +14,12 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from paceline._internal.core.errors import CollectiveError, SettingError
+from paceline._internal.core.torch_private.distributed import default_store
+from paceline._internal.runtime.distributed import new_groups
 from paceline._internal.runtime.distributed.startup_barrier import FRESH_STORE_VARIABLE, StartupBarrier, exited_ranks
-from paceline._internal.runtime.distributed.stores import connect_store, serve_store
+from paceline._internal.runtime.distributed.stores import connect_store, has_libuv, serve_store
 from paceline._internal.runtime.environments.detect import RankInfo, detect_task
-from paceline._internal.runtime.network import gloo_variables
+from paceline._internal.runtime.network import gloo_variables, is_loopback, own_address_towards
 from paceline._internal.runtime.watchdog import collective_log
 from paceline._internal.runtime.watchdog.report import exit_headline
 from paceline._internal.runtime.watchdog.watchdog import explain_lost_peers, start_watchdog
@@ -31,28 +34,55 @@ def start_group(
     backend = _choose_backend(device, backend)
     if init_method not in (None, "env://"):
         dist.init_process_group(backend, init_method, timeout, found.size, found.rank)
-        watch_existing_group(found, device)
+        adopt_group(found, device)
         return
     if (task := detect_task()) is not None:
         os.environ.update(task.variables())
-        os.environ.update(gloo_variables(os.environ["MASTER_ADDR"]))
     store = _open_store(found, timeout or dist.default_pg_timeout)
     prefix = f"{_attempt(found)}/started/{next(_groups_started)}"
     _watch_through(store, prefix, found, device)
-    with collective_log.Operation("", "start", "the start of the process group"):
+    with collective_log.Operation(None, "the start of the process group"):
         own_part = PrefixStore(_wait_for_all(store, prefix, found, timeout or dist.default_pg_timeout), store)
+        _choose_gloo_interface(own_part, os.environ["MASTER_ADDR"], found.size)
+        if "gloo" in backend:
+            new_groups.allow_descriptors(found.size)
         dist.init_process_group(backend, timeout=timeout, world_size=found.size, rank=found.rank, store=own_part)
     explain_lost_peers()
 
 
-def watch_existing_group(found: RankInfo, device: torch.device) -> None:
-    """The watch needs a TCP store, which a group has unless it was made with a file or is a fake."""
-    store: Any = dist.distributed_c10d._get_default_store()
+def adopt_group(found: RankInfo, device: torch.device) -> None:
+    """The watchdog needs a TCP store, which a group has unless it was made with a file or is a fake."""
+    store = own_part = default_store()
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    if isinstance(store, TCPStore):
-        _watch_through(store, f"{_attempt(found)}/found/{next(_groups_found)}", found, device)
-        explain_lost_peers()
+    if not isinstance(store, TCPStore):
+        return
+    prefix = f"{_attempt(found)}/found/{next(_groups_found)}"
+    _watch_through(store, prefix, found, device)
+    explain_lost_peers()
+    if dist.group.WORLD is not None and new_groups.needs_cpu_group(dist.group.WORLD):
+        with collective_log.Operation(None, "the start of the process group"):
+            _choose_gloo_interface(PrefixStore(prefix, own_part), store.host, found.size)
+
+
+def _choose_gloo_interface(store: Any, main_host: str, size: int) -> None:
+    """Point gloo at the interface that leads to the other nodes. Every rank calls this.
+
+    Gloo would take the address of the host name, which is often 127.0.1.1. For the same reason the main node may
+    see only loopback on its way to itself, so there the ranks take the way to another node.
+    """
+    address = None
+    with contextlib.suppress(OSError):
+        address = own_address_towards(main_host)
+    is_main_node = address is not None and is_loopback(address)
+    if address is not None and not is_main_node:
+        store.set("another node", address)
+    store.add("addresses", 1)
+    while is_main_node and store.add("addresses", 0) < size and not store.check(["another node"]):
+        time.sleep(0.01)
+    target = store.get("another node").decode() if is_main_node and store.check(["another node"]) else address
+    if target is not None:
+        os.environ.update(gloo_variables(target))
 
 
 def _watch_through(store: TCPStore, prefix: str, found: RankInfo, device: torch.device) -> None:
@@ -112,7 +142,9 @@ def _own_store(host: str, port: int, timeout: timedelta) -> TCPStore:
             _served[port] = serve_store(host, port, timeout, shared=True)
         except OSError as error:
             try:  # The port may be held by the store of a group that the script made earlier.
-                _served[port] = TCPStore(host, port, None, True, timeout, False, multi_tenant=True)
+                _served[port] = TCPStore(
+                    host, port, None, True, timeout, False, multi_tenant=True, use_libuv=has_libuv()
+                )
             except dist.DistError:
                 raise SettingError(
                     f"Rank 0 cannot listen on port {port}: {error.strerror}. Set another MASTER_PORT for all processes."

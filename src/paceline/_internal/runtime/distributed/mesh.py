@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from paceline._internal.core.errors import UnsupportedError
+from paceline._internal.core.torch_private.distributed import flatten_mesh
 from paceline._internal.runtime import process
+from paceline._internal.runtime.distributed import new_groups
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.process import DistributedContext
 
@@ -57,8 +59,10 @@ class Mesh:
         self.device_mesh = init_device_mesh(joined.device.type, shape, mesh_dim_names=names)
         self._views = {name: self.device_mesh[name] for name in names}
         for name, parts in _JOINED_AXES.items():
-            # torch has no public way to join axes.
-            self._views[name] = self.device_mesh[tuple(part for part in parts if part in names)]._flatten(name)
+            self._views[name] = flatten_mesh(self.device_mesh[tuple(part for part in parts if part in names)], name)
+        for view in self._views.values():
+            new_groups.follow_world_timeout(joined.world, view.get_group())
+        self._by_ranks: dict[tuple[int, ...], Group] = {}
         self._groups = {name: self._wrap(name) for name in ("dp", "dp_cp", "cp", "tp")}
 
     def __getitem__(self, axis: str) -> DeviceMesh:
@@ -81,7 +85,12 @@ class Mesh:
         size, world = math.prod(self.sizes[part] for part in _JOINED_AXES.get(axis, (axis,))), self._process.world
         if size == world.size:
             return world
-        return Group(device=world.device) if size == 1 else Group.around(self[axis].get_group(), world.device)
+        if size == 1:
+            return Group(device=world.device)
+        ranks = tuple(dist.get_process_group_ranks(self[axis].get_group()))
+        if ranks not in self._by_ranks:  # Axes often have the same ranks, and a gloo group holds a socket for each.
+            self._by_ranks[ranks] = new_groups.subgroup(world, self[axis].get_group())
+        return self._by_ranks[ranks]
 
 
 _meshes: dict[tuple[object, ...], Mesh] = {}

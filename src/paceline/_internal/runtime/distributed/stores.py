@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import socket
+import sys
 from datetime import timedelta
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
@@ -33,8 +35,14 @@ def serve_store(host: str, port: int, timeout: timedelta = timedelta(minutes=5),
         wait_for_workers=False,
         multi_tenant=shared,
         master_listen_fd=listener.detach(),
+        use_libuv=has_libuv(),
     )
 
 
 def connect_store(host: str, port: int, timeout: timedelta) -> TCPStore:
-    return TCPStore(host, port, is_master=False, timeout=timeout, wait_for_workers=False)
+    return TCPStore(host, port, is_master=False, timeout=timeout, wait_for_workers=False, use_libuv=has_libuv())
+
+
+def has_libuv() -> bool:
+    """torch's wheels for Windows lack it, yet `TCPStore` asks for it by default. `USE_LIBUV` is torch's own switch."""
+    return os.environ.get("USE_LIBUV", "0" if sys.platform == "win32" else "1") == "1"

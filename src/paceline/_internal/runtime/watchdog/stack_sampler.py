@@ -76,7 +76,7 @@ class StackSampler:
         lines, called = _describe_stack(sys._current_frames().get(self._thread))
         status = Status(self._rank, socket.gethostname(), lines, called, operations=collective_log.recent_operations())
         if operation is not None:
-            status.waits_in = operation.label or called or operation.kind
+            status.waits_in = operation.label or (operation.group and called) or operation.kind
         if wait is not None and (wait.mark is operation or wait.mark in flight_recorder.unfinished_channels()):
             status.seconds, status.collective = wait.seconds, wait.collective
             if operation is None and wait.collective is not None:
