@@ -7,22 +7,26 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 _ROOT = Path("/")
 
 
 def total_ram(root: Path = _ROOT) -> int:
+    import psutil
+
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
 
 
 def available_ram(root: Path = _ROOT) -> int:
     """What this process can still take before the node, or a cgroup that it is in, runs out."""
+    import psutil
+
     return min([psutil.virtual_memory().available, *(max(0, limit - used) for limit, used in _memory_limits(root))])
 
 
 def usable_cores(root: Path = _ROOT) -> int:
     """The physical cores, within this process's affinity and its container's quota."""
+    import psutil
+
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, math.floor(min(allowed, psutil.cpu_count(logical=False) or allowed, *cpu_quotas(root))))
 

@@ -1,15 +1,17 @@
-"""Copying the batch that is read ahead on a stream of its own, so that the copy runs beside the step before it."""
+"""Moving batches to the device through pinned memory and on a side stream, so that the host need not wait."""
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from paceline._internal.core.nested import children, is_container, leaves, send_to_device, tensors_in
+from paceline._internal.core.nested import children, is_container, send_to_device
+from paceline._internal.runtime.transfers import Link, Upload, is_dense_on_host, link_to
 
-_DEVICES_WITH_STREAMS = ("cuda", "xpu")
 _PLAIN_VALUES = (str, bytes, int, float, type(None))
 
 
@@ -17,50 +19,73 @@ class InTransit(NamedTuple):
     """A batch whose copy may be unfinished."""
 
     batch: Any
-    copied: Any
+    upload: Upload
+
+
+@dataclass
+class BatchMover:
+    """Moves the batches of one iteration over a loader.
+
+    Attributes:
+        keeps_pinned: Nothing rewrites a pinned tensor of a batch, so the device can read it at any later time.
+    """
+
     device: torch.device
+    link: Link
+    non_blocking: bool
+    keeps_pinned: bool
 
-    def arrive(self) -> Any:
-        """Make the device, and not the host, wait for the copy."""
-        stream = torch.get_device_module(self.device).current_stream(self.device)
-        stream.wait_event(self.copied)
-        for tensor in tensors_in(self.batch):
-            # Otherwise a later batch could be copied into this memory while the step still reads it.
-            if not tensor.is_cpu:
-                tensor.record_stream(stream)
-        return self.batch
+    @classmethod
+    def to(cls, device: torch.device | str | None, non_blocking: bool, pin_memory: bool) -> BatchMover | None:
+        """None for a device without streams."""
+        if device is None or (link := link_to(device := torch.device(device))) is None:
+            return None
+        return cls(device, link, non_blocking, non_blocking or pin_memory)
 
+    def start(self, batch: Any) -> Any:
+        """For the batch that is read ahead. One that runs code of its own when it is moved is left for `finish`."""
+        return self._move(batch, joins=False) if _is_plain(batch) else batch
 
-def has_side_stream(device: torch.device) -> bool:
-    return device.type in _DEVICES_WITH_STREAMS
+    def finish(self, batch: Any) -> Any:
+        """The batch, ready for the current stream."""
+        if type(batch) is not InTransit:
+            return self._move(batch, joins=True).batch
+        batch.upload.join()
+        return batch.batch
 
+    def _move(self, batch: Any, joins: bool) -> InTransit:
+        whole = Upload(self.link)
 
-def start_copy(batch: Any, device: torch.device, non_blocking: bool) -> Any:
-    """Returns the batch as it is unless all its tensors can be seen, and are on the host."""
-    if not all(map(_is_plain, leaves(batch))) or not _is_moved_by_parts(batch):
-        return batch
-    stream = _side_stream(device)
-    with torch.get_device_module(device).stream(stream):
-        moved = send_to_device(batch, device, non_blocking)
-    return InTransit(moved, stream.record_event(), device)
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            upload = Upload(self.link) if joins else whole
+            is_kept = self.keeps_pinned and tensor.is_pinned()
+            copy = upload.add(tensor, tensor.dtype) if is_kept else upload.add_snapshot(tensor)
+            if joins:
+                upload.join()
+            return copy
 
-
-@functools.cache
-def _side_stream(device: torch.device) -> Any:
-    """One for all loaders and epochs, since the allocator keeps a pool for each stream."""
-    return torch.get_device_module(device).Stream(device)
-
-
-def _is_plain(leaf: object) -> bool:
-    if type(leaf) is torch.Tensor:
-        is_special = leaf.requires_grad or leaf.is_nested or leaf.is_quantized
-        return leaf.is_cpu and leaf.layout is torch.strided and not is_special
-    return isinstance(leaf, _PLAIN_VALUES)
+        with _ReplacedMoves(self.device, move):
+            return InTransit(send_to_device(batch, self.device, self.non_blocking), whole)
 
 
-def _is_moved_by_parts(node: Any) -> bool:
-    """A container's own `to` may move tensors that are not among its items. A tokenizer's output has none."""
+class _ReplacedMoves(TorchFunctionMode):
+    """Answers `tensor.to(device)` with a function, so that a batch's own `to` still decides what is moved."""
+
+    def __init__(self, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._device, self._move = device, move
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.to and is_dense_on_host(args[0]):
+            wishes = [*args[1:], *(value for key, value in kwargs.items() if key != "non_blocking")]
+            if len(wishes) == 1 and isinstance(wishes[0], torch.device) and wishes[0] == self._device:
+                return self._move(args[0])
+        return func(*args, **kwargs)
+
+
+def _is_plain(node: Any) -> bool:
+    """A container's own `to` may compute with what it has moved. That of a tokenizer's output does not."""
     if not is_container(node):
-        return True
+        return isinstance(node, _PLAIN_VALUES) or is_dense_on_host(node)
     is_known = not hasattr(node, "to") or type(node).__name__ in ("BatchEncoding", "BatchFeature")
-    return is_known and all(map(_is_moved_by_parts, children(node)))
+    return is_known and all(map(_is_plain, children(node)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, TypeVar, cast
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.nested import send_to_device
 from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot
-from paceline._internal.data.device_prefetch import InTransit, has_side_stream, start_copy
+from paceline._internal.data.device_prefetch import BatchMover
 from paceline._internal.data.iteration import LoaderIteration, LoaderListener, open_passes
 from paceline._internal.data.loader_state import LoaderState
 from paceline._internal.data.sampler_state import Order
@@ -37,7 +36,7 @@ class PreparedLoader(DataLoader[Any]):
         number: Its place among the loaders that its Accelerator has prepared.
         is_undivided: The loader was never prepared, and only skips batches.
         preload: Starts the transfer of the batch that is read ahead.
-        uses_side_stream: Without `preload`, copy that batch on a stream of its own, if the device has streams.
+        uses_side_stream: Copy batches without making the host wait, if the device has streams.
     """
 
     batch_source: BatchSource
@@ -54,7 +53,7 @@ class PreparedLoader(DataLoader[Any]):
     is_unsharded = False
     number = 0
     preload: Callable[[Any], Any] | None = None
-    uses_side_stream = False
+    uses_side_stream = True
 
     @classmethod
     def around(cls: type[_Loader], batch_source: BatchSource, **attributes: Any) -> _Loader:
@@ -158,7 +157,8 @@ class PreparedLoader(DataLoader[Any]):
         outer = next((each for each in open_passes if each.loader.progress is self.progress and each.trained), None)
         random_before = None if self.choose_seed is None else rng.capture(self.device)
         current, items, item = self._begin(pad)
-        if (preload := self.preload or self._side_stream_copy()) is not None:
+        mover = BatchMover.to(self.device, self.non_blocking, self.pin_memory) if self.uses_side_stream else None
+        if (preload := self.preload if mover is None else mover.start) is not None:
             items = ((info, preload(batch)) for info, batch in items)
         watches_randomness = current.seed is None and not self.num_workers
         try:
@@ -170,8 +170,8 @@ class PreparedLoader(DataLoader[Any]):
                     item = next(items, None)
                 if not current.admits(info):
                     continue
-                if type(batch) is InTransit:
-                    batch = batch.arrive()
+                if mover is not None:
+                    batch = mover.finish(batch)
                 elif self.device is not None:
                     batch = send_to_device(batch, self.device, self.non_blocking)
                 self._enter(current, info, batch, item)
@@ -186,12 +186,6 @@ class PreparedLoader(DataLoader[Any]):
             self.progress.finish(current)
         finally:
             self._close(current, outer, random_before)
-
-    def _side_stream_copy(self) -> Callable[[Any], Any] | None:
-        """Chosen for each pass, since a script may set another device."""
-        if not self.uses_side_stream or self.device is None or not has_side_stream(device := torch.device(self.device)):
-            return None
-        return functools.partial(start_copy, device=device, non_blocking=self.non_blocking or self.pin_memory)
 
     def _close(
         self, current: LoaderIteration, outer: LoaderIteration | None, random_before: rng.RandomState | None

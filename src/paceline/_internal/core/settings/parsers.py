@@ -44,11 +44,12 @@ def integer(minimum: int, maximum: int | None = None) -> Callable[[Any], int]:
     return parse
 
 
-def number(minimum: float) -> Callable[[Any], float]:
+def number(minimum: float, maximum: float = math.inf) -> Callable[[Any], float]:
     def parse(value: Any) -> float:
         amount = _as_float(value)
-        if not math.isfinite(amount) or amount < minimum:
-            raise ValueError(f"a number of at least {minimum:g}")
+        if not math.isfinite(amount) or not minimum <= amount <= maximum:
+            bounds = f"of at least {minimum:g}" if maximum == math.inf else f"from {minimum:g} to {maximum:g}"
+            raise ValueError(f"a number {bounds}")
         return amount
 
     return parse

@@ -1,0 +1,230 @@
+"""Copies between the host and an accelerator that run at the link's speed, and for which the host does not wait.
+
+A copy is asynchronous only if its host side is pinned. `Upload` copies to the device, and `Download` from it. Both
+order their copies with events, and neither lets memory be read, reused or freed while a copy still needs it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paceline._internal.core.resources import usable_cores
+from paceline._internal.runtime.environments.detect import detect_local_size
+
+SMALL_BYTES = 2**20  # Up to this size a tensor is not worth a thread, or pinned memory of its own.
+_BUFFER_BYTES = 16 * 2**20  # A power of two, since torch's pinned allocator rounds up to one.
+_MOST_THREADS = 8
+_MOST_SNAPSHOT_BYTES = 2**30
+_DEVICES_WITH_STREAMS = ("cuda", "xpu")
+_STREAM_PRIORITIES, _STREAMS_PER_PRIORITY = (0, -1, -2, -3), 32  # See c10/cuda/CUDAStream.h.
+_links: dict[torch.device, Link] = {}
+
+
+def link_to(device: torch.device) -> Link | None:
+    """The process's one link to this device, or None for a device without streams."""
+    if device.type not in _DEVICES_WITH_STREAMS:
+        return None
+    if device.index is None and device.type != "cpu":
+        device = torch.device(device.type, torch.accelerator.current_device_index())
+    return _links.get(device) or _links.setdefault(device, Link(device))
+
+
+def is_dense_on_host(tensor: Any) -> bool:
+    """Whether copying the tensor's bytes is all that `to` would do."""
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return False
+    return not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+def copy_to(source: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """`source.to(device, dtype, copy=True)`. Streams other than the current one need `wait_for_uploads`."""
+    link = link_to(device)
+    if link is None or not is_dense_on_host(source) or source.nbytes <= SMALL_BYTES or source.is_pinned():
+        return source.to(device, dtype, copy=True)
+    upload = Upload(link)
+    copy = upload.add(source, dtype)
+    upload.join()
+    return copy
+
+
+def wait_for_uploads() -> None:
+    for link in list(_links.values()):
+        link.side_stream.synchronize()
+
+
+class Link:
+    """What all transfers with one device have in common: a side stream, pinned buffers, and threads that fill them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.api: Any = torch.get_device_module(device)
+        self.side_stream = self.api.Stream(device)
+        self.threads = max(2, min(_MOST_THREADS, usable_cores() // detect_local_size()))
+        # A new thread's current device is the first one, on which it must not create a context.
+        self.workers = ThreadPoolExecutor(self.threads, "paceline-upload", self.api.set_device, (device,))
+        # Each buffer comes with the event after its last copy. A thread fills one while the device reads another.
+        self._buffers: queue.SimpleQueue[tuple[Tensor | None, Any]] = queue.SimpleQueue()
+        for _ in range(2 * self.threads):
+            self._buffers.put((None, None))
+        self._snapshots: deque[tuple[Any, int]] = deque()
+        self._snapshot_bytes, self._snapshot_lock = 0, threading.Lock()
+
+    def send(self, target: Tensor, source: Tensor, after: Any) -> Any:
+        """Queue a copy behind an event, and return the event that follows it."""
+        with self.api.stream(self.side_stream):
+            self.side_stream.wait_event(after)
+            target.copy_(source, non_blocking=True)
+            return self.side_stream.record_event()
+
+    def send_through_buffer(self, target: Tensor, source: Tensor, after: Any) -> Any:
+        """`send` for a flat tensor that fits a buffer. The source has been read when this returns."""
+        buffer, copied = self._buffers.get()
+        try:
+            if copied is not None:
+                copied.synchronize()
+            if buffer is None:
+                buffer = _empty_pinned([_BUFFER_BYTES], [1], torch.uint8)
+            staged = buffer[: target.nbytes].view(target.dtype)
+            if source.dtype == target.dtype:  # `copy_` would start a team of OpenMP threads in each of ours.
+                ctypes.memmove(staged.data_ptr(), source.data_ptr(), source.nbytes)
+            else:
+                staged.copy_(source)
+            copied = self.send(target, staged, after)
+        finally:
+            self._buffers.put((buffer, copied))
+        return copied
+
+    def send_snapshot(self, target: Tensor, source: Tensor, after: Any) -> Any:
+        """`send` through memory from torch's pinned allocator, which reuses it only when the copy is done."""
+        copied = self.send(target, _empty_pinned(target.shape, target.stride(), target.dtype).copy_(source), after)
+        with self._snapshot_lock:
+            # That allocator keeps what it has, so a host that is far ahead of the device must not keep it growing.
+            while self._snapshots and (self._snapshot_bytes > _MOST_SNAPSHOT_BYTES or self._snapshots[0][0].query()):
+                oldest, size = self._snapshots.popleft()
+                if not oldest.query():
+                    oldest.synchronize()
+                self._snapshot_bytes -= size
+            self._snapshots.append((copied, target.nbytes))
+            self._snapshot_bytes += target.nbytes
+        return copied
+
+    @functools.cached_property
+    def all_streams(self) -> set[Any] | None:
+        """Every stream that torch can hand out for this device, or None if they cannot be listed."""
+        if self.device.type == "xpu" or torch.version.hip:  # ROCm creates streams on demand, and many slow it down.
+            return None
+        streams = {self.api.default_stream(self.device)}
+        for priority in _STREAM_PRIORITIES:  # Each has a fixed pool, whose streams are handed out in turn.
+            pool = {self.api.Stream(self.device, priority) for _ in range(2 * _STREAMS_PER_PRIORITY)}
+            if len(pool) > _STREAMS_PER_PRIORITY:
+                return None
+            streams |= pool
+        return streams
+
+
+class Upload:
+    """Tensors on their way to the device. They may be used after `join`.
+
+    Their memory is allocated on the current stream, and the side stream waits for that stream before it writes there.
+    So freed memory is reused at once, in stream order, and a host that runs ahead takes no more of it.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._targets: list[Tensor] = []
+        self._copied: list[Any] = []
+        self._tasks: list[Future[None]] = []
+        self._is_awaited = False  # By the stream that allocates.
+        self._link, self._stream = link, link.api.current_stream(link.device)
+
+    def add(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        """The source is read at some time before `join` returns or, if it is pinned, before the side stream is idle."""
+        target, is_free = self._allocate(source, dtype)
+        if source.dtype == dtype and source.stride() == target.stride() and source.is_pinned():
+            self._copied.append(self._link.send(target, source, is_free))
+        elif target.nbytes <= SMALL_BYTES:
+            self._copied.append(self._link.send_snapshot(target, source, is_free))
+        else:
+            if source.stride() != target.stride():  # It has gaps or overlaps.
+                source = torch.empty_like(target, device="cpu").copy_(source)
+            size = min(_BUFFER_BYTES, max(SMALL_BYTES, -(-target.nbytes // self._link.threads)))
+            length = -(-size // dtype.itemsize)
+            chunks = (each.as_strided([each.numel()], [1]).split(length) for each in (target, source))
+            self._tasks += [self._link.workers.submit(self._send, *pair, is_free) for pair in zip(*chunks, strict=True)]
+        return target
+
+    def add_snapshot(self, source: Tensor) -> Tensor:
+        """The source is read before this returns."""
+        target, is_free = self._allocate(source, source.dtype)
+        self._copied.append(self._link.send_snapshot(target, source, is_free))
+        return target
+
+    def join(self) -> None:
+        """Make the current stream, and not the host, wait for the copies. It may be called again, on any stream."""
+        for task in self._tasks:
+            task.result()
+        stream = self._link.api.current_stream(self._link.device)
+        for each in self._copied:
+            stream.wait_event(each)
+        if stream == self._stream:
+            self._is_awaited = True
+        else:
+            for target in self._targets:
+                target.record_stream(stream)
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def __del__(self) -> None:
+        """The targets' memory returns to the stream that allocated it, so that stream must not overtake the copies."""
+        for each in () if self._is_awaited else self._copied:
+            self._stream.wait_event(each)
+
+    def _allocate(self, source: Tensor, dtype: torch.dtype) -> tuple[Tensor, Any]:
+        """Also returns the event after the kernels that used this memory before."""
+        self._is_awaited = False
+        self._targets.append(torch.empty_like(source, dtype=dtype, device=self._link.device))
+        return self._targets[-1], self._stream.record_event()
+
+    def _send(self, target: Tensor, source: Tensor, is_free: Any) -> None:
+        with torch.inference_mode():  # The mode is per thread, and only in it can every tensor be written to.
+            self._copied.append(self._link.send_through_buffer(target, source, is_free))
+
+
+class Download:
+    """Copies from one device into pinned tensors, which may be read after `wait`.
+
+    The copies run on the current stream, and all of torch's other streams wait for them. So they get the values that
+    a blocking copy would get, whatever is queued, freed or reused afterwards.
+    """
+
+    def __init__(self, link: Link, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        stream = link.api.current_stream(link.device)
+        for target, source in pairs:
+            target.copy_(source, non_blocking=True)
+        self._link, self._copied = link, stream.record_event()
+        for other in link.all_streams or ():
+            other.wait_event(self._copied)
+        if link.all_streams is None:
+            self.wait()
+
+    def wait(self) -> None:
+        with self._link.api.device(self._link.device):  # The caller may be a new thread.
+            self._copied.synchronize()
+
+
+def _empty_pinned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    try:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu", pin_memory=True)
+    except RuntimeError:  # A copy from pageable memory is slower, but as safe.
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
