@@ -32,7 +32,6 @@ from tests.support.sharding import (
     expected,
     llama,
     llama_config,
-    plain_fit,
     rank,
     rows,
     samples,
@@ -165,15 +164,17 @@ def test_save_model_writes_whole_weights(folder):
 
 
 @cases.on(2)
-def test_whole_weights_load_into_a_prepared_model_and_stay(folder):
-    for name in ("FSDP", "ZeRO 1", "ZeRO 3"):
-        accelerator, model = Accelerator(**STRATEGIES[name]()), Regressor(5)
-        model, optimizer = accelerator.prepare(model, adamw(model))
-        accelerator._strategy.load_full_state_dict(model, Regressor().state_dict() if rank() == 0 else {})
-        accelerator.backward(model(*rows(4).tensors))
-        accelerator.clip_grad_norm_(model.parameters(), 100)
-        optimizer.step()
-        assert_weights(accelerator, model, plain_fit(Regressor(), 4))
+def test_a_frozen_model_that_zero_has_sharded_is_saved_and_loaded(folder):
+    def prepared(seed, **sizes):
+        accelerator = Accelerator(**STRATEGIES["ZeRO 3"]())
+        return accelerator, accelerator.prepare(llama(seed, **sizes))
+
+    prepared(0)[0].save_state(folder / "saved")
+    accelerator, model = prepared(1)
+    accelerator.load_state(folder / "saved")
+    assert_weights(accelerator, model, llama(0).state_dict())
+    with pytest.raises(ValueError, match=r"embed_tokens.weight is \(32, 16\) in the file and \(8, 16\)"):
+        prepared(1, vocab_size=8)[0].load_state(folder / "saved")
 
 
 @cases.on(2)
@@ -195,7 +196,7 @@ def test_the_fsdp_helpers_in_every_format(folder):
         rest = accelerator.skip_first_batches(loader, accelerator.gradient_accumulation_steps)
         train(accelerator, model, optimizer, rest, weighted=True)
         assert_weights(accelerator, model, expected(*REFERENCE, **TIED)["weights"])
-    with pytest.raises(ValueError, match=r"embed_tokens.weight has shape \(32, 16\), and the model's has \(8, 16\)"):
+    with pytest.raises(ValueError, match=r"embed_tokens.weight is \(32, 16\) in the file and \(8, 16\) in the model"):
         load_fsdp_model(plugin, accelerator, llama(vocab_size=8), folder)
     with pytest.raises(ValueError, match="There is neither"):
         load_fsdp_model(plugin, accelerator, model, folder, model_index=1)

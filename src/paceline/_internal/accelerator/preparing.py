@@ -142,7 +142,7 @@ class Preparing(DataLoaders):
     def free_memory(self, *objects: Any) -> list[None]:
         """Forget everything that was prepared. Assign the result over `objects`, to drop those too."""
         self._loop.reset()
-        self._strategy.forget_models()
+        self._strategy.teardown(objects)
         self._seeds = LoaderSeeds(self._seeds.base)
         return release_memory(*objects)
 

@@ -9,8 +9,6 @@ from __future__ import annotations
 import dataclasses
 import io
 import pickle
-import sys
-from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -18,77 +16,56 @@ import torch
 
 from paceline._internal.checkpoint.errors import CheckpointError
 from paceline._internal.checkpoint.manifest import stays_inside
-from paceline._internal.core.nested import is_container, rebuild, tensors_in
+from paceline._internal.core.nested import tensors_in
+from paceline._internal.core.torch_private.dcp import METADATA_TYPES, read_into, unflatten
+from paceline._internal.core.torch_private.dtensor import is_dtensor
 from paceline._internal.runtime.distributed.group import Group
-
-Address = tuple[Any, ...]
-
-_METADATA_TYPES = {
-    "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "BytesStorageMetadata",
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    },
-}
-
-
-def is_dtensor(value: object) -> bool:
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return kind is not None and isinstance(value, kind)
+from paceline._internal.strategies.state.saved import Address, Destination, SavedState, map_tensors, outline_of
 
 
 def is_sharded(state: Any) -> bool:
     return any(map(is_dtensor, tensors_in(state)))
 
 
-def map_tensors(function: Callable[[Address, Any], Any], state: Any, address: Address = ()) -> Any:
-    """The same structure, with `function(address, tensor)` in place of each tensor."""
-    if isinstance(state, torch.Tensor):
-        return function(address, state)
-    if not is_container(state):
-        return state
-    items = state.items() if isinstance(state, Mapping) else enumerate(state)
-    return rebuild(state, [map_tensors(function, value, (*address, key)) for key, value in items])
-
-
-def key_of(root: str, address: Address) -> str:
-    return ".".join(map(str, (root, *address)))
+def key_of(root: str | None, address: Address) -> str:
+    return ".".join(map(str, address if root is None else (root, *address)))
 
 
 def split(root: str, state: Any) -> tuple[Any, Any, list[torch.Tensor]]:
-    """The structure, torch's plan for writing this process's tensors, and their local parts in the plan's order."""
+    """The structure, torch's plan for writing this rank's tensors, and their local shards in the plan's order."""
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
     from torch.distributed.tensor import Replicate
 
     tensors: dict[str, torch.Tensor] = {}
     addresses: dict[str, Address] = {}
 
-    def take(address: Address, tensor: Any) -> torch.Tensor:
+    def take(address: Address, tensor: Any) -> None:
         key = key_of(root, address)
         if key in tensors:
             raise CheckpointError(f"Two tensors of a sharded state are both called {key}. Rename one.")
         if is_dtensor(tensor) and any(each.is_partial() for each in tensor.placements):
             tensor = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
         tensors[key], addresses[key] = tensor.detach(), (root, *map(str, address))
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    structure = map_tensors(take, state)
+    map_tensors(take, state)
     planner = DefaultSavePlanner(flatten_state_dict=False)
     planner.set_up_planner(tensors)
     plan = dataclasses.replace(planner.create_local_plan(), planner_data=addresses)
-    return structure, plan, [_plain(planner.resolve_data(item)) for item in plan.items]
+    return outline_of(state), plan, [_plain(planner.resolve_data(item)) for item in plan.items]
 
 
-def write(folder: Path, plan: Any, parts: list[torch.Tensor], group: Group) -> None:
-    """Write what `split` gave. All processes call, and a failure on one raises on all."""
+def plan_flattened(root: str, state: Any) -> tuple[Any, list[Any]]:
+    """A plan and its parts for a folder without `structure.pt`, in which torch pickles each other value by itself."""
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+
+    planner = DefaultSavePlanner()
+    planner.set_up_planner({root: map_tensors(lambda _, tensor: tensor.detach(), state)})
+    plan = planner.create_local_plan()
+    return plan, [_plain(planner.resolve_data(item)) for item in plan.items]
+
+
+def write(folder: Path, plan: Any, parts: list[Any], group: Group, syncs: bool = False) -> None:
+    """Write the parts of a plan. All ranks call, and a failure on one raises on all."""
     from torch.distributed.checkpoint.api import CheckpointException
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
@@ -100,7 +77,7 @@ def write(folder: Path, plan: Any, parts: list[torch.Tensor], group: Group) -> N
         def create_local_plan(self) -> Any:
             return plan
 
-        def resolve_data(self, write_item: Any) -> torch.Tensor:
+        def resolve_data(self, write_item: Any) -> Any:
             return by_index[write_item.index]
 
     # This goes into the metadata, where the staging folder's path would mean nothing.
@@ -110,7 +87,7 @@ def write(folder: Path, plan: Any, parts: list[torch.Tensor], group: Group) -> N
             return folder.name
 
     try:
-        writer = Writer(folder, sync_files=False, per_thread_copy_ahead=0)
+        writer = Writer(folder, sync_files=syncs, per_thread_copy_ahead=0)
         planner = Planned(dedup_save_to_lowest_rank=True)
         save({}, storage_writer=writer, planner=planner, process_group=group.cpu_group)
     except CheckpointException as error:
@@ -118,32 +95,52 @@ def write(folder: Path, plan: Any, parts: list[torch.Tensor], group: Group) -> N
         raise OSError(f"rank {rank} did not write {folder.name}: {cause}") from None
 
 
-class Reader:
-    """Reads any part of the saved tensors, without help from other processes."""
+class Reader(SavedState):
+    """Reads any part of a folder's tensors, without help from other ranks.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    Args:
+        root: The key that the folder holds the state under. None gives all that it holds.
+        outline: The content of `structure.pt`, if the folder has one.
+    """
+
+    def __init__(self, folder: Path, source: str, root: str | None, outline: Any = None) -> None:
+        self.source, self._folder, self._root = source, folder, root
         self._metadata = read_metadata(folder)
+        self._entries = self._metadata.state_dict_metadata
+        self.outline = self._outline_from_metadata() if outline is None else outline
 
-    def placeholders(self, root: str) -> dict[str, torch.Tensor]:
-        """The structure of a flat state, for a folder that does not come with one."""
-        return {
-            key.removeprefix(f"{root}."): torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
-            for key, entry in self._metadata.state_dict_metadata.items()
-            if hasattr(entry, "size")
-        }
+    def read(self, destination: Destination | None = None) -> Any:
+        wanted: dict[str, torch.Tensor] = {}
 
-    def fill(self, tensors: dict[str, torch.Tensor]) -> None:
-        from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-        from torch.distributed.checkpoint.filesystem import FileSystemReader
-
-        reader, planner = FileSystemReader(self._folder), DefaultLoadPlanner(flatten_state_dict=False)
-        for key in tensors:
-            if not hasattr(self._metadata.state_dict_metadata.get(key), "size"):  # torch would unpickle anything else.
+        def place(address: Address, saved: torch.Tensor) -> torch.Tensor:
+            key = key_of(self._root, address)
+            if not hasattr(self._entries.get(key), "size"):
+                if not saved.is_meta:  # It came with a pickled value.
+                    return saved
                 raise CheckpointError(f"{self._folder} has no tensor {key}. Load another checkpoint.")
-        planner.set_up_planner(tensors, self._metadata)
-        reader.set_up_storage_reader(self._metadata, is_coordinator=False)
-        reader.read_data(planner.create_local_plan(), planner).wait()
+            target = destination(address, saved) if destination else None
+            # Not the outline's shape: each node writes its own, and extra state may differ in length between ranks.
+            target = torch.empty(self._entries[key].size, dtype=saved.dtype, device="cpu") if target is None else target
+            wanted[key] = target.detach()
+            return target
+
+        state = map_tensors(place, self.outline)
+        self.fill(wanted)
+        return state
+
+    @torch.no_grad()
+    def fill(self, targets: dict[str, Any]) -> None:
+        read_into(targets, self._folder, self._metadata)
+
+    def _outline_from_metadata(self) -> Any:
+        flat: dict[str, Any] = {key: None for key, entry in self._entries.items() if not hasattr(entry, "size")}
+        self.fill(flat)
+        for key, entry in self._entries.items():
+            if key not in flat:
+                flat[key] = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+        paths = self._metadata.planner_data or {}
+        nested = unflatten({key: flat[key] for key in self._entries}, {key: paths.get(key, (key,)) for key in flat})
+        return nested if self._root is None else nested.get(self._root, {})
 
 
 def read_metadata(folder: Path) -> Any:
@@ -155,27 +152,9 @@ def read_metadata(folder: Path) -> Any:
     return metadata
 
 
-def copy_own_part(whole: torch.Tensor, target: Any) -> None:
-    """Fill a DTensor from the whole tensor, which every process has."""
-    if target.device_mesh.get_coordinate() is None:
-        return
-    (chunk,) = target.__create_chunk_list__()
-    part = whole[tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))]
-    if part.numel():
-        target.to_local().copy_(part)
-
-
-def replicated_beside(parameter: Any, saved: torch.Tensor) -> torch.Tensor:
-    """An empty DTensor like `saved`, which every process that has a part of `parameter` has in full."""
-    from torch.distributed.tensor import DTensor
-
-    local = torch.empty(saved.shape, dtype=saved.dtype, device=parameter.device)
-    return DTensor.from_local(local, parameter.device_mesh, run_check=False)
-
-
-def _plain(part: Any) -> torch.Tensor:
-    """Local parts may be wrappers, such as those of float8 training."""
-    if type(part) is torch.Tensor:
+def _plain(part: Any) -> Any:
+    """Local shards may be wrappers, such as those of float8 training."""
+    if type(part) is torch.Tensor or not isinstance(part, torch.Tensor):
         return part
     return torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
 
@@ -185,6 +164,6 @@ class _MetadataUnpickler(pickle.Unpickler):
         if module.startswith("pathlib") and name.endswith("Path"):
             return PurePosixPath
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not is_dtype and name not in _METADATA_TYPES.get(module, ()):
+        if not is_dtype and name not in METADATA_TYPES.get(module, ()):
             raise CheckpointError(f"A .metadata file refers to {module}.{name}. torch never writes that: distrust it.")
         return super().find_class(module, name)

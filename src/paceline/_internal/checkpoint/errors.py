@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from paceline._internal.core.errors import CollectiveError, PacelineError
+from paceline._internal.core.errors import CollectiveError, PacelineError, SettingError
 from paceline._internal.runtime.distributed.group import Group
 
 T = TypeVar("T")
@@ -17,6 +17,10 @@ class CheckpointError(PacelineError, RuntimeError):
 
 class CheckpointWriteError(CheckpointError, OSError):
     """Storage refused a write."""
+
+
+class ModelMismatchError(CheckpointError, SettingError):
+    """The saved weights have other names or shapes than the model's."""
 
 
 class DamagedCheckpointError(CheckpointError):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from paceline._internal.checkpoint import names, rank_state, serialization, state_loading
+from paceline._internal.checkpoint import matching, names, rank_state, serialization
 from paceline._internal.checkpoint.dataloader_state import ResumePoint
 from paceline._internal.checkpoint.errors import CheckpointError, DamagedCheckpointError, together
-from paceline._internal.checkpoint.resharding import Stored
+from paceline._internal.checkpoint.reading import open_state
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.verification import Opened
 from paceline._internal.core.errors import SettingError
 from paceline._internal.runtime import process
+from paceline._internal.strategies.state.saved import SavedState
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 
@@ -36,8 +39,9 @@ class CheckpointLoader:
     ) -> None:
         self._run, self._checkpoint, self._position, self._group = run, checkpoint, position, checkpoint.group
         self._file_options, self._model_options = dict(file_options), dict(model_options)
-        self._steps: list[state_loading.Apply] = []
-        self._weights: dict[int, Stored] = {}
+        self._steps: list[Callable[[], None]] = []
+        self._weights: dict[int, SavedState] = {}
+        self._engines, self._sharded = run.models("engine"), run.models("dtensor")
         self._own: dict[str, Any] = {}
         location = self._model_options.pop("map_location", None)
         if location not in (None, "cpu", "on_device"):
@@ -45,7 +49,7 @@ class CheckpointLoader:
         if location == "on_device":
             self._file_options.setdefault("map_location", run.loop.strategy.process.device)
         unknown = self._model_options.keys() - {"strict", "assign"}
-        if unknown and not run.engines():
+        if unknown and not self._engines:
             raise SettingError(
                 f"load_state got {', '.join(sorted(unknown))}. It takes strict, assign and map_location."
             )
@@ -59,8 +63,7 @@ class CheckpointLoader:
 
     def apply(self) -> ResumePoint:
         run = self._run
-        if self._group is run.world:
-            rank_state.rehearse(run, self._own)
+        together(self._group, "load_state (strategy)", lambda: rank_state.restore_strategy(run, self._own, self._group))
         if run.load_hooks:
             together(self._group, "load_state (hooks)", self._call_hooks)
         return together(self._group, "load_state (apply)", self._apply)[self._group.rank]
@@ -71,31 +74,34 @@ class CheckpointLoader:
         for index in range(len(prepared.models)):
             choices = names.safe_model(index), names.pickled_model(index), names.sharded_model(index)
             name = next(filter(self._has, choices), None)
-            if name is not None and index not in run.engines():
-                self._weights[index] = self._stored(name, index in run.sharded_models(), root="model")
-        for index in run.engines():
+            if name is not None and index not in self._engines:
+                self._weights[index] = self._stored(name, index in self._sharded, root="model")
+        for index in self._engines:
             self._require(names.engine(index), "a model under DeepSpeed")
-        if run.engines() and self._file_options.get("weights_only") is not False:
+        if self._engines and self._file_options.get("weights_only") is not False:
             self._inspect_engine_files()
         if not run.load_hooks:
-            self._fit_models(run.whole_models())
+            self._fit_models(run.replicated_models())
         for index, optimizer in enumerate(run.optimizers()):
-            stored = self._required(names.optimizer(index), "a prepared optimizer")
-            self._steps.append(state_loading.fit_optimizer(optimizer, stored))
+            stored = self._required(names.optimizer(index), "a prepared optimizer", run.access.is_sharded(optimizer))
+            matching.check_optimizer(optimizer, stored)
+            self._steps.append(partial(run.access.set_optimizer_state, optimizer, stored))
         for index, scheduler in enumerate(prepared.schedulers):
             stored = self._required(names.scheduler(index), "a prepared scheduler")
-            self._steps.append(state_loading.fit_object(scheduler, stored, may_be_sharded=False))
+            self._steps.append(partial(run.access.set_object_state, scheduler, stored, False))
         self._read_custom()
         if run.scaler is not None and self._has(names.SCALER):
-            self._steps.append(state_loading.fit_object(run.scaler, self._stored(names.SCALER), may_be_sharded=False))
+            self._steps.append(partial(run.access.set_object_state, run.scaler, self._stored(names.SCALER), False))
         elif run.scaler is not None:
             process.warn(f"{self._checkpoint.origin} has no {names.SCALER}, so fp16's loss scale starts afresh.")
 
     def _inspect_engine_files(self) -> None:
-        checkpoint, folders = self._checkpoint, tuple(f"{names.engine(index)}/" for index in self._run.engines())
+        checkpoint, folders = self._checkpoint, tuple(f"{names.engine(index)}/" for index in self._engines)
         files = sorted(file for file in checkpoint.files if file.startswith(folders) and file.endswith(".pt"))
         for file in files[self._group.rank :: self._group.size]:
-            serialization.require_harmless_for_deepspeed(checkpoint.path / file, f"{checkpoint.origin}/{file}")
+            serialization.require_only(
+                self._run.access.engine_types, checkpoint.path / file, f"{checkpoint.origin}/{file}"
+            )
 
     def _read_process_state(self) -> None:
         checkpoint, world, saved = self._checkpoint, self._run.world, self._saved_processes()
@@ -105,7 +111,7 @@ class CheckpointLoader:
                 f"The checkpoint {checkpoint.origin} is damaged: {name} is missing. Load another one."
             )
         # Generators' states must stay on the CPU, wherever the rest goes.
-        self._own = Stored(checkpoint, name, self._file_options | {"map_location": "cpu"}).outline
+        self._own = open_state(checkpoint, name, self._file_options | {"map_location": "cpu"}).outline
         if world.rank >= saved:
             self._own = rank_state.borrowed(self._own)
         rank_state.check(self._run, self._own, self._position)
@@ -159,48 +165,54 @@ class CheckpointLoader:
             )
         for index, each in enumerate(custom):
             stored = self._required(names.custom(index), "a registered object")
-            self._steps.append(state_loading.fit_object(each, stored, bool(self._run.sharded_models())))
+            self._steps.append(partial(self._run.access.set_object_state, each, stored, bool(self._sharded)))
 
     def _call_hooks(self) -> None:
-        models = [extract_model_from_parallel(model) for model in self._run.whole_models()]
+        models = [extract_model_from_parallel(model) for model in self._run.replicated_models()]
         for hook in list(self._run.load_hooks.values()):
             hook(models, str(self._checkpoint.path))
         self._fit_models(models)
 
     def _fit_models(self, whole: list[nn.Module]) -> None:
         options = {name: value for name, value in self._model_options.items() if name in ("strict", "assign")}
-        steps = []
-        for index, model in (self._run.numbered(whole) | self._run.sharded_models()).items():
+        access = self._run.access
+        steps: list[Callable[[], None]] = []
+        for index, model in (self._run.numbered(whole) | self._sharded).items():
             if index not in self._weights:
                 raise self._lacks(names.safe_model(index), "a prepared model")
-            self._run.give_memory_to(model)
-            steps.append(state_loading.fit_model(model, self._weights[index], options))
+            if index in self._sharded:
+                access.allocate(model)
+            saved, live = self._weights[index], access.get_model_state(model)
+            unchecked = matching.self_loading_modules(model)
+            sources = matching.check_model(live, saved, options.get("strict", True), unchecked)
+            if not options.get("assign"):
+                matching.require_memory(live, sources)
+            steps.append(partial(access.set_model_state, model, saved, sources, options))
         self._steps[:0] = steps
 
     def _apply(self) -> ResumePoint:
         run = self._run
-        for index, model in run.engines().items():
-            run.loop.strategy.load_engine(model, self._checkpoint.path / names.engine(index), **self._model_options)
+        for index, model in self._engines.items():
+            run.access.load_engine(model, self._checkpoint.path / names.engine(index), **self._model_options)
         for step in self._steps:
             step()
-        for parameter in [] if run.engines() else run.loop.prepared.parameters():
+        for parameter in [] if self._engines else run.loop.prepared.parameters():
             parameter.grad = None  # It belongs to weights that are gone.
         return rank_state.restore(run, self._own, self._position)
 
     def _has(self, name: str) -> bool:
         return any(file == name or file.startswith(f"{name}/") for file in self._checkpoint.files)
 
-    def _stored(self, name: str, is_for_shards: bool = False, root: str = "state") -> Stored:
+    def _stored(self, name: str, is_for_shards: bool = False, root: str = "state") -> SavedState:
         # Each process needs only a slice of a whole file, and mapping it reads no more than that.
         mapped = {"mmap": True, "map_location": "cpu"} if is_for_shards else {}
-        return Stored(self._checkpoint, name, self._file_options | mapped, root)
+        return open_state(self._checkpoint, name, self._file_options | mapped, root)
 
-    def _required(self, name: str, purpose: str) -> Stored:
+    def _required(self, name: str, purpose: str, is_for_shards: bool = False) -> SavedState:
         if self._has(names.sharded(name)):
             return self._stored(names.sharded(name))
         self._require(name, purpose)
-        is_divided = bool(self._run.sharded_models()) or self._run.has_shares()
-        return self._stored(name, name.startswith("optimizer") and is_divided)
+        return self._stored(name, is_for_shards)
 
     def _require(self, name: str, purpose: str) -> None:
         if not self._has(name):
@@ -208,9 +220,9 @@ class CheckpointLoader:
 
     def _lacks(self, name: str, purpose: str) -> CheckpointError:
         checkpoint = self._checkpoint
-        if self._has(names.engine(0)) != bool(self._run.engines()):
+        if self._has(names.engine(0)) != bool(self._engines):
             return CheckpointError(
-                f"{checkpoint.origin} was saved {'without' if self._run.engines() else 'with'} DeepSpeed, which has a "
+                f"{checkpoint.origin} was saved {'without' if self._engines else 'with'} DeepSpeed, which has a "
                 "format of its own. Load it the same way, and carry the weights over with save_model."
             )
         kind = DamagedCheckpointError if checkpoint.manifest is None else CheckpointError

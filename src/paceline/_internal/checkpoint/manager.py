@@ -139,15 +139,16 @@ class CheckpointManager:
     def _attending(self, operation: str, folder: Folder) -> Group:
         """All processes, or this one alone."""
         run = self.run
-        saves_shares = operation == "save_state" and run.has_shares()
-        if run.needs_everyone() or all_ranks_participate(
-            run.world, operation, folder.name, run.loop.steps, saves_shares
+        prepared = run.loop.prepared
+        reason = run.access.why_all_must_save(prepared.optimizers) if operation == "save_state" else None
+        if run.access.communicates(prepared.models, prepared.optimizers) or all_ranks_participate(
+            run.world, operation, folder.name, run.loop.steps, reason is not None
         ):
             return run.world
-        if saves_shares:
+        if reason is not None:
             raise UsageError(
-                "With shard_optimizer, each process holds a part of the optimizer's state, and not all called "
-                f"save_state with {folder}. Nothing was saved. Call it on every process, with the same folder."
+                f"{reason}, and not all called save_state with {folder}. Nothing was saved. Call it on every process, "
+                "with the same folder."
             )
         if operation == "save_state":
             self._warnings.once(

@@ -12,7 +12,7 @@ from paceline._internal.checkpoint.dataloader_state import ResumePoint
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.runtime import process
 from paceline._internal.runtime.devices import device_module
-from paceline._internal.strategies.ddp import bucket_order
+from paceline._internal.runtime.distributed.group import Group
 
 # Accelerate reads the keys beside this one, and passes over it.
 _OWN = "paceline"
@@ -25,7 +25,7 @@ def capture(run: TrainingState) -> dict[str, Any]:
         "division": _division(run),
         "loaders": run.positions.capture(),
         "loader_seed": run.seeds().base,
-        "gradient_orders": [bucket_order.arrival_order(model) for model in loop.prepared.models],
+        **run.access.get_rank_state(loop.prepared.models),
         "weight_reference": None if loop.weighting.reference is None else loop.weighting.reference.cpu(),
     }
     state = {
@@ -56,11 +56,9 @@ def check(run: TrainingState, state: dict[str, Any], position: bool) -> None:
         run.positions.check(state[_OWN]["loaders"])
 
 
-def rehearse(run: TrainingState, state: dict[str, Any]) -> None:
-    """Comes before the weights are loaded, so that nothing stays of what hooks on their gradients do."""
-    orders = state.get(_OWN, {}).get("gradient_orders", ())
-    for model, order in zip(run.loop.prepared.models, orders, strict=False):
-        bucket_order.rehearse(model, order)
+def restore_strategy(run: TrainingState, state: dict[str, Any], group: Group) -> None:
+    """Comes before the weights are loaded, so that nothing stays of what the strategy does to them meanwhile."""
+    run.access.set_rank_state(run.loop.prepared.models, state.get(_OWN, {}), group)
 
 
 def restore(run: TrainingState, state: dict[str, Any], position: bool) -> ResumePoint:

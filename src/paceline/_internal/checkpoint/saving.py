@@ -6,7 +6,6 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,17 +13,12 @@ import torch
 from paceline._internal.checkpoint import dcp, names, rank_state, serialization
 from paceline._internal.checkpoint.errors import together
 from paceline._internal.checkpoint.staging import Stager
-from paceline._internal.checkpoint.training_state import TrainingState, bare
+from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.transaction import Transaction
 from paceline._internal.core.errors import UnsupportedError
-from paceline._internal.core.nested import tensors_in
-from paceline._internal.optim.optimizer import AcceleratedOptimizer
-from paceline._internal.optim.zero1.consolidate import whole_outline
-from paceline._internal.optim.zero1.sharded_optimizer import ShardedOptimizerState, sharded_state_of
 from paceline._internal.runtime import process, xla
 from paceline._internal.runtime.distributed.group import Group
-from paceline._internal.strategies.deepspeed.write_errors import write_errors_deferred
-from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
+from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 
 @dataclass
@@ -73,16 +67,20 @@ class Collector:
 
     def collect(self, engine_options: dict[str, Any]) -> Contents:
         run, transaction = self._run, self._transaction
-        if run.engines() or run.sharded_models() or run.has_shares():
+        engines = run.models("engine")
+        if engines or run.models("dtensor"):
             transaction.require_room_for_shards()
-        if engine_options and not run.engines():
+        if engine_options and not engines:
             process.warn(f"save_state does not use {', '.join(engine_options)}: such options are for DeepSpeed.")
-        weights = [without_compile_prefix(xla.state_dict_on_host(bare(model))) for model in run.whole_models()]
+        weights = [run.access.get_model_state(model) for model in run.replicated_models()]
         if run.save_hooks:
             together(self._group, "save_state (hooks)", lambda: self._call_hooks(weights))
             transaction.run(self._group, "beside", transaction.deliver_files_beside)
-        if run.engines():
-            self._save_engines(engine_options)
+        for index, model in engines.items():
+            # An engine may communicate, so it begins only if the step before has succeeded everywhere.
+            folder = transaction.staged / names.engine(index)
+            transaction.run(self._group, "engine", partial(folder.mkdir, exist_ok=True))
+            transaction.run(self._group, "engine", partial(run.access.save_engine, model, folder, **engine_options))
         together(self._group, "save_state (collect)", lambda: self._collect(weights))
         own = self._contents.finished.pop(names.process_state(self._group.rank))
         by_rank = {self._group.rank: own}
@@ -98,26 +96,16 @@ class Collector:
         for hook in list(self._run.save_hooks.values()):
             hook(models, weights, str(self._transaction.staged))
 
-    def _save_engines(self, options: dict[str, Any]) -> None:
-        def save(model: torch.nn.Module, folder: Path) -> None:
-            with write_errors_deferred(model):
-                self._run.loop.strategy.save_engine(model, folder, **options)
-
-        # Each of these may communicate, so it begins only if the one before has succeeded everywhere.
-        for index, model in self._run.engines().items():
-            folder = self._transaction.staged / names.engine(index)
-            self._transaction.run(self._group, "engine", partial(folder.mkdir, exist_ok=True))
-            self._transaction.run(self._group, "engine", partial(save, model, folder))
-
     def _collect(self, weights: list[dict[str, Any]]) -> None:
         run = self._run
-        for index, model in run.sharded_models().items():
-            self._add_sharded(names.sharded_model(index), "model", without_compile_prefix(bare(model).state_dict()))
+        for index, model in run.models("dtensor").items():
+            self._add_sharded(names.sharded_model(index), "model", run.access.get_model_state(model))
         for index, optimizer in enumerate(run.optimizers()):
-            if (share := sharded_state_of(optimizer)) is not None:
-                self._add_share(names.optimizer(index), optimizer, share)
+            state, outline = run.access.get_optimizer_state(optimizer, self._group, self._transaction.keepers)
+            if outline is None:
+                self._add(names.optimizer(index), state)
             else:
-                self._add(names.optimizer(index), self._state_of(optimizer))
+                self._add_sharded(names.sharded(names.optimizer(index)), "state", state, outline)
         for index, scheduler in enumerate(run.loop.prepared.schedulers):
             self._add(names.scheduler(index), scheduler.state_dict())
         for index, each in enumerate(run.custom):
@@ -127,33 +115,6 @@ class Collector:
         for index, state in run.numbered(weights).items():
             self._add_weights(index, state)
         self._contents.finished[names.process_state(self._group.rank)] = _serialised(rank_state.capture(run))
-
-    def _state_of(self, optimizer: AcceleratedOptimizer) -> Any:
-        if hasattr(optimizer.optimizer, "consolidate_state_dict"):  # ZeroRedundancyOptimizer
-            # Each consolidation makes every process forget the one before.
-            state = None
-            for rank in self._transaction.keepers:
-                optimizer.consolidate_state_dict(to=rank)
-                state = optimizer.state_dict() if rank == self._group.rank else state
-            return state
-        for parameter in filter(dcp.is_dtensor, optimizer.parameters()):
-            if any(t.numel() > 1 and not dcp.is_dtensor(t) for t in tensors_in(optimizer.state.get(parameter))):
-                raise UnsupportedError(
-                    f"{type(optimizer.optimizer).__name__} keeps plain tensors for a sharded parameter, so it is not "
-                    "known how the processes' parts fit together. Use an optimizer that supports DTensor."
-                )
-        return optimizer.state_dict()
-
-    def _add_share(self, name: str, optimizer: AcceleratedOptimizer, share: ShardedOptimizerState) -> None:
-        """Each process writes the tensors that it has, and the structure describes those of all."""
-        own = share.contribution()
-        if optimizer.fusion is not None:
-            optimizer.fusion.hide_in(own)
-        whole = {**own, "state": whole_outline(own["state"], self._group)}
-        if tensors_in(whole["state"]):
-            self._add_sharded(names.sharded(name), "state", own, whole["state"])
-        else:
-            self._add(name, whole)
 
     def _add_weights(self, index: int, state: dict[str, Any]) -> None:
         require_materialised(state)
@@ -168,13 +129,14 @@ class Collector:
         elif self._transaction.is_keeper:
             self._contents.states[name] = state
 
-    def _add_sharded(self, folder: str, root: str, state: Any, all_shares: Any = None) -> None:
+    def _add_sharded(self, folder: str, root: str, state: Any, outline: Any = None) -> None:
+        """`outline` describes the whole, if `state` lacks tensors that other ranks write."""
         self._transaction.require_room_for_shards()
         structure, self._contents.plans[folder], self._contents.parts[folder] = dcp.split(root, state)
-        if all_shares is not None:
-            structure["state"] = all_shares
         if self._transaction.is_keeper:
-            self._contents.finished[f"{folder}/{names.STRUCTURE}"] = _serialised(structure)
+            self._contents.finished[f"{folder}/{names.STRUCTURE}"] = _serialised(
+                structure if outline is None else outline
+            )
 
 
 def require_materialised(state: dict[str, Any]) -> None:

@@ -17,14 +17,9 @@ from safetensors.torch import save_file
 from paceline._internal.checkpoint.errors import CheckpointError
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.moved_names import under_old_paths
+from paceline._internal.core.torch_private.dtensor import local_tensor
 
 _allow_list_lock = threading.Lock()
-_DEEPSPEED_TYPES = {
-    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
-    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
-    "deepspeed.runtime.zero.config.ZeroStageEnum",
-    "deepspeed.utils.tensor_fragment.fragment_address",
-}
 
 
 def load_pickled(source: Any, map_location: Any = None, **options: Any) -> Any:
@@ -44,10 +39,10 @@ def refusal(error: pickle.UnpicklingError, file: str) -> CheckpointError | None:
     return None if match is None else _needs_trust(file, match[1] or match[2])
 
 
-def require_harmless_for_deepspeed(path: Path, file: str) -> None:
-    """DeepSpeed unpickles without limits, so the classes that a file names are checked before it gets to."""
+def require_only(allowed: frozenset[str], path: Path, file: str) -> None:
+    """An engine unpickles without limits, so the classes that a file names are checked before it gets to."""
     try:
-        foreign = set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - _DEEPSPEED_TYPES
+        foreign = set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) - allowed
     except (pickle.UnpicklingError, ValueError):
         foreign = {"pickle that cannot be inspected"}
     if foreign:
@@ -108,11 +103,10 @@ def is_plain_tensor(value: Any) -> bool:
 
 def identity(tensor: Any) -> Any:
     """Equal for two names of one tensor."""
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
-    if not is_plain_tensor(tensor) or not tensor.data_ptr():
-        return object()
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    local = local_tensor(tensor)
+    if not is_plain_tensor(local) or not local.data_ptr():
+        return id(tensor) if isinstance(tensor, torch.Tensor) else object()
+    return local.device, local.data_ptr(), local.dtype, local.shape, local.stride()
 
 
 def without_aliases(state: Mapping[str, Any], expendable: Iterable[str] = ()) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,13 +10,11 @@ from typing import Any
 from torch import nn
 
 from paceline._internal.checkpoint.dataloader_state import Positions
-from paceline._internal.checkpoint.dcp import is_dtensor
 from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
-from paceline._internal.optim.zero1.sharded_optimizer import sharded_state_of
 from paceline._internal.runtime.distributed.group import Group
-from paceline._internal.strategies.unwrap import extract_model_from_parallel
+from paceline._internal.strategies.state.access import Layout, StateAccess
 
 Hook = Callable[..., None]
 
@@ -49,57 +46,25 @@ class TrainingState:
         scaling = self.loop.strategy.precision.scaling
         return scaling.scaler if scaling is not None and scaling.scaler.is_enabled() else None
 
-    def engines(self) -> dict[int, nn.Module]:
-        """Models that another library saves, together with their optimizers, by their place among all models."""
-        strategy = self.loop.strategy
-        models = self.loop.prepared.models if strategy.state_layout == "engine" else []
-        return {
-            index: model
-            for index, model in enumerate(models)
-            if strategy.is_prepared(model) or any(hasattr(parameter, "ds_id") for parameter in model.parameters())
-        }
+    @property
+    def access(self) -> StateAccess:
+        return self.loop.strategy.state
 
-    def sharded_models(self) -> dict[int, nn.Module]:
-        """Models that hold DTensors, by their place among all models."""
-        models = self.loop.prepared.models
-        if "torch.distributed.fsdp" in sys.modules and self.world.device_group is not None:
-            from paceline._internal.strategies.fsdp.state_dict import reshard
+    def models(self, layout: Layout) -> dict[int, nn.Module]:
+        """The models of one layout, by their place among all."""
+        models = enumerate(self.loop.prepared.models)
+        return {index: model for index, model in models if self.access.layout_of(model) == layout}
 
-            for model in models:
-                reshard(model)  # After an evaluation, plain tensors stand in for the DTensors.
-        return {index: model for index, model in enumerate(models) if any(map(is_dtensor, model.parameters()))}
+    def replicated_models(self) -> list[nn.Module]:
+        """Only these can be left to a hook, which may act on one rank."""
+        return list(self.models("replicated").values())
 
-    def give_memory_to(self, model: nn.Module) -> None:
-        """A sharded model may have been prepared on the meta device, to get its values from the checkpoint."""
-        if any(is_dtensor(parameter) and parameter.is_meta for parameter in model.parameters()):
-            from paceline._internal.strategies.fsdp.state_dict import materialise
-
-            materialise(model, self.loop.strategy.process.device)
-
-    def needs_everyone(self) -> bool:
-        """Whether saving and loading both need all processes."""
-        optimizers = [each for each in self.loop.prepared.optimizers if sharded_state_of(each) is None]
-        has_zero = any(hasattr(each.optimizer, "consolidate_state_dict") for each in optimizers)
-        return has_zero or bool(self.engines() or self.sharded_models())
-
-    def has_shares(self) -> bool:
-        """Whether `shard_optimizer` has divided an optimizer. Saving then needs all processes."""
-        return any(map(sharded_state_of, self.loop.prepared.optimizers))
-
-    def whole_models(self) -> list[nn.Module]:
-        """Models that every process has in full. Only these can be left to a hook, which may act on one process."""
-        divided = self.engines() | self.sharded_models()
-        return [model for index, model in enumerate(self.loop.prepared.models) if index not in divided]
-
-    def numbered(self, whole: list[Any]) -> dict[int, Any]:
-        """What the hooks left of the whole models, under the file numbers that the divided ones do not take."""
-        divided = self.engines() | self.sharded_models()
-        free = (index for index in range(len(whole) + len(divided)) if index not in divided)
-        return dict(zip(free, whole, strict=False))
+    def numbered(self, replicated: list[Any]) -> dict[int, Any]:
+        """What the hooks left of the replicated models, under the file numbers that the others do not take."""
+        taken = self.models("engine") | self.models("dtensor")
+        free = (index for index in range(len(replicated) + len(taken)) if index not in taken)
+        return dict(zip(free, replicated, strict=False))
 
     def optimizers(self) -> list[AcceleratedOptimizer]:
-        return [] if self.engines() else self.loop.prepared.optimizers
-
-
-def bare(model: nn.Module) -> nn.Module:
-    return extract_model_from_parallel(model, keep_torch_compile=False)
+        """An engine saves its optimizer together with its model."""
+        return [] if self.models("engine") else self.loop.prepared.optimizers

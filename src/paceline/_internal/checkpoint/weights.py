@@ -10,9 +10,9 @@ from paceline._internal.bigmodel.hooks.align_devices import get_state_dict_offlo
 from paceline._internal.bigmodel.sizes import convert_file_size_to_int
 from paceline._internal.checkpoint import export
 from paceline._internal.checkpoint.saving import require_materialised
-from paceline._internal.checkpoint.training_state import bare
 from paceline._internal.core.errors import SettingError
 from paceline._internal.strategies.base import Strategy
+from paceline._internal.strategies.state.model_tensors import bare
 
 
 def save_model(

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from paceline._internal.core.enums import DistributedType
-from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
@@ -20,7 +18,7 @@ from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.options import StrategyOptions
-from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
+from paceline._internal.strategies.state.access import Layout, StateAccess
 
 __all__ = ["RunShape", "Strategy", "StrategyOptions"]
 
@@ -38,20 +36,21 @@ class Strategy:
 
     Attributes:
         keeps_gradients_local: While synchronisation is skipped, everything accumulated so far is in `.grad`.
-        state_layout: `replicated` if every process holds all weights, `dtensor` if they are DTensors, `engine` if
-            another library holds them and saves them through `save_engine`.
+        state_layout: How the models that it trains are laid out.
+        state: Gets and sets the state of models and optimizers, for checkpoints.
         shards_optimizer: The weights are replicated, but each has one process that updates it for all.
     """
 
     distributed_type = DistributedType.NO
     keeps_gradients_local = True
-    state_layout: Literal["replicated", "dtensor", "engine"] = "replicated"
+    state_layout: Layout = "replicated"
     shards_optimizer = False
 
     def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         self.process = process
         self.precision = precision
         self.options = options
+        self.state = StateAccess(process)
 
     @property
     def data_group(self) -> Group:
@@ -125,21 +124,14 @@ class Strategy:
         """The tensors that autograd hands the gradients of `parameters` to."""
         return parameters
 
-    def reshard(self, model: nn.Module) -> None:
-        """Make `model.parameters()` the tensors that optimizers hold. A forward pass may leave gathered copies."""
-
-    def forget_models(self) -> None:
-        """The Accelerator has let go of what it prepared."""
+    def teardown(self, released: Sequence[object]) -> None:
+        """Free what the strategy holds for the prepared objects. The script is giving up those in `released`."""
 
     def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
         """`loss` is already scaled. `is_last` says that an optimizer step follows."""
         loss.backward(**kwargs)
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def sync_next_backward(self, model: nn.Module) -> AbstractContextManager[Any]:
-        """Synchronise the backward of a forward that ran under `no_sync`."""
         return nullcontext()
 
     def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
@@ -170,19 +162,4 @@ class Strategy:
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """The whole model's tensors under their own names, at least on the main process. All must call."""
-        return without_compile_prefix(extract_model_from_parallel(model).state_dict())
-
-    def load_full_state_dict(self, model: nn.Module, state: Mapping[str, Any], **options: Any) -> Any:
-        """The reverse of `full_state_dict`. `options` are those of `load_state_dict`."""
-        bare = extract_model_from_parallel(model, keep_torch_compile=False)
-        names = without_compile_prefix({name: name for name in bare.state_dict()})
-        renamed = {names.get(name, name): value for name, value in without_compile_prefix(state).items()}
-        return bare.load_state_dict(renamed, **options)
-
-    def save_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
-        """Write the model and its optimizer into `folder`. All processes call."""
-        raise UnsupportedError(f"{type(self).__name__} has no engine that saves its own state.")
-
-    def load_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
-        """The reverse of `save_engine`."""
-        raise UnsupportedError(f"{type(self).__name__} cannot load a state that another engine saved.")
+        return self.state.get_model_state(model)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -52,10 +52,3 @@ class ShardedStrategyBase(Strategy):
             "join_uneven_inputs lets a process stop early, and a sharded model needs all of them. "
             "Leave even_batches on, or set global_batch_size."
         )
-
-    @staticmethod
-    def _strictness(options: Mapping[str, Any]) -> bool:
-        unknown = [name for name, value in options.items() if name != "strict" and value]
-        if unknown:
-            raise UnsupportedError(f"A sharded model is loaded in place, so {unknown[0]} cannot be used. Remove it.")
-        return bool(options.get("strict", True))

@@ -13,26 +13,28 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from paceline._internal.core.torch_private import ddp
+
 
 def arrival_order(model: nn.Module) -> list[int] | None:
     """The order in which DDP got the gradients, where that matters."""
     wrapper = _rearranging_wrapper(model)
-    times = [] if wrapper is None else wrapper.reducer.get_backward_stats()
+    times = [] if wrapper is None else ddp.arrival_times(wrapper)
     return sorted(range(len(times)), key=times.__getitem__) if any(times) else None
 
 
-def rehearse(model: nn.Module, order: list[int] | None) -> None:
+def replay(model: nn.Module, order: list[int] | None) -> None:
     """Show DDP a backward pass of zeros that arrive in `order`. All processes call."""
     wrapper = _rearranging_wrapper(model)
-    if wrapper is None or order is None or any(wrapper.reducer.get_backward_stats()):
+    if wrapper is None or order is None or any(ddp.arrival_times(wrapper)):
         return
-    parameters, is_sparse = wrapper._build_params_for_reducer()
-    if any(is_sparse) or not len(parameters) == len(order) == len(wrapper.reducer.get_backward_stats()):
+    parameters, is_sparse = ddp.reduced_parameters(wrapper)
+    if any(is_sparse) or not len(parameters) == len(order) == len(ddp.arrival_times(wrapper)):
         return
     with torch.inference_mode(False), torch.enable_grad():
         sums = [parameters[index].sum() for index in reversed(order)]  # Autograd runs the newest node first.
-        wrapper.reducer.prepare_for_forward()
-        wrapper.reducer.prepare_for_backward([])
+        ddp.note_forward(wrapper)
+        ddp.expect_backward(wrapper)
         torch.autograd.backward(sums, [torch.zeros_like(each) for each in sums])
     for parameter in parameters:
         parameter.grad = None
@@ -42,5 +44,5 @@ def _rearranging_wrapper(model: nn.Module) -> Any:
     wrapper: Any = getattr(model, "_orig_mod", model)
     if not isinstance(wrapper, DistributedDataParallel) or wrapper.process_group.size() < 3:
         return None
-    keeps_buckets = wrapper.find_unused_parameters or wrapper.static_graph or not hasattr(wrapper, "reducer")
+    keeps_buckets = wrapper.find_unused_parameters or wrapper.static_graph
     return None if keeps_buckets else wrapper

@@ -18,6 +18,7 @@ from paceline._internal.core.kwargs_handlers import KwargsHandler
 from paceline._internal.core.settings import Given, Resolved, conflict
 from paceline._internal.core.settings.parsers import choice
 from paceline._internal.core.settings.sharding import SHARD_OPTIMIZER
+from paceline._internal.core.torch_private.ddp import expect_backward
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.devices import distributed_type_for
@@ -25,6 +26,7 @@ from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import Strategy, StrategyOptions
 from paceline._internal.strategies.ddp.bucket_views import GradientCopies
 from paceline._internal.strategies.ddp.comm_hooks import LOW_RANK, average_in_8_bits, register_torch_hook
+from paceline._internal.strategies.ddp.state import DDPState
 from paceline._internal.strategies.unwrap import is_compiled_module
 
 _Hook = DDPCommunicationHookType
@@ -100,6 +102,7 @@ class DDPStrategy(Strategy):
     def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(process, precision, options)
         self.distributed_type = distributed_type_for(process.device, process.place.size)
+        self.state = DDPState(process)
         self._copies = GradientCopies()
         self._viewed: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
@@ -153,9 +156,6 @@ class DDPStrategy(Strategy):
         wrapper = wrapper_of(model)
         return nullcontext() if wrapper is None else wrapper.no_sync()
 
-    def sync_next_backward(self, model: nn.Module) -> AbstractContextManager[Any]:
-        return trigger_sync_in_backward(model)
-
     def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
         from torch.distributed.algorithms.join import Join
 
@@ -180,7 +180,7 @@ def trigger_sync_in_backward(model: nn.Module) -> Iterator[None]:
         return
     before = wrapper.require_backward_grad_sync
     wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = True
-    wrapper.reducer.prepare_for_backward([])
+    expect_backward(wrapper)
     try:
         yield
     finally:

@@ -18,6 +18,7 @@ from paceline._internal.optim.zero1.trainer_save import gather_before_trainer_sa
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import StrategyOptions
+from paceline._internal.strategies.ddp.state import ZeRO1State
 from paceline._internal.strategies.ddp.strategy import DDPStrategy, wrapper_of
 
 
@@ -26,9 +27,10 @@ class ZeRO1Strategy(DDPStrategy):
 
     def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(process, precision, options)
-        self.forget_models()
+        self.state = ZeRO1State(process)
+        self.teardown(())
 
-    def forget_models(self) -> None:
+    def teardown(self, released: Sequence[object]) -> None:
         self._replicas = _Replicas()
         self._totals = [0] * self.data_group.size
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.distributed.mesh import connected
 from paceline._internal.runtime.process import DistributedContext, warn
 from paceline._internal.strategies.base import RunShape, StrategyOptions
-from paceline._internal.strategies.deepspeed import state_dict as state
+from paceline._internal.strategies.deepspeed import state
 from paceline._internal.strategies.deepspeed.auto_config import EngineConfig
 from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrapper
 from paceline._internal.strategies.deepspeed.imports import load_deepspeed
@@ -63,11 +62,12 @@ class DeepSpeedStrategy(ShardedStrategyBase):
             layout.mesh(self.process)
         if precision.reduces_in_8_bits:
             raise UnsupportedError("DeepSpeed keeps its own gradients and optimizer state. Use the FP8 backend AO.")
+        self.state = state.DeepSpeedState(self.process)
         self._library = load_deepspeed(self.process)
         assert options.deepspeed_plugin is not None
         options.select_deepspeed_plugin(options.deepspeed_plugin)
         precision.scaling = None  # The engine scales the loss.
-        # Each engine keeps its own entry alive, so that `free_memory` can free it.
+        # Each engine keeps its own entry alive.
         self._trainings: list[weakref.ref[_Training]] = []
         self._evaluating: list[weakref.ref[Any]] = []
         self._sequence_groups: Any = None
@@ -82,7 +82,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:
-        if evaluation_mode and not any(hasattr(each, "ds_id") for each in model.parameters()):
+        if evaluation_mode and not any(map(state.is_partitioned, model.parameters())):
             return super().prepare_model(model, optimizers, place, evaluation_mode)
         optimizer = None if evaluation_mode else _optimizer_of(model, optimizers)
         scheduler = next((each for each in self._schedulers if optimizer and each.optimizer is optimizer), None)
@@ -192,23 +192,26 @@ class DeepSpeedStrategy(ShardedStrategyBase):
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         return state.whole_state(model, self.process.world)
 
-    def load_full_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], **options: Any) -> Any:  # type: ignore[override]
-        return state.load_whole(model, state_dict, self.process.world, self._strictness(options))
+    def teardown(self, released: Sequence[object]) -> None:
+        """An engine's hooks keep it alive until it is destroyed.
 
-    def save_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
-        state.save(model, folder, self.process.world, options)
-
-    def load_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
-        state.load(model, folder, self.process.world, options)
-        for training in self._holding(model.parameters()):
-            training.driver.discard_gradients()
+        One that only evaluates is destroyed only on request: Trainer frees memory after TRL has prepared its
+        reference model.
+        """
+        for training in self._living():
+            training.driver.engine.destroy()
+        self._trainings.clear()
+        self._schedulers = ()
+        for model in released:
+            if isinstance(model, nn.Module):
+                self._retire_engines_of(extract_model_from_parallel(model, keep_torch_compile=False))
 
     def _register(self, engine: Any, optimizer: Any, scheduler: Any, clipping: float | None, empty: list[bool]) -> None:
         driver, prepared = DeepSpeedEngineWrapper(engine), DeepSpeedOptimizerWrapper(engine.optimizer)
         driver.clipping, prepared.engine = clipping, driver
         own = engine.lr_scheduler and DeepSpeedSchedulerWrapper(engine.lr_scheduler, prepared)
         training = _Training(driver, optimizer, scheduler, prepared, own, empty, set(prepared.parameters()))
-        vars(engine)["_paceline_training"] = training
+        vars(engine)[state.TRAINING] = training
         self._trainings.append(weakref.ref(training))
 
     def _retire_engines_of(self, model: nn.Module) -> None:

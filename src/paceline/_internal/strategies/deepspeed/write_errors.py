@@ -10,7 +10,7 @@ from torch import nn
 
 
 @contextmanager
-def write_errors_deferred(model: nn.Module) -> Iterator[None]:
+def write_errors_deferred(engine: nn.Module) -> Iterator[None]:
     """DeepSpeed has barriers between its writes. A process that raised before one would leave the others in it."""
     errors: list[Exception] = []
 
@@ -23,7 +23,6 @@ def write_errors_deferred(model: nn.Module) -> Iterator[None]:
 
         return call
 
-    engine = getattr(model, "_orig_mod", model)
     writer = vars(engine).get("checkpoint_engine")
     writes = [(writer, "makedirs"), (writer, "save"), (engine, "_copy_recovery_script"), (engine, "_write_latest_tag")]
     with ExitStack() as stack:

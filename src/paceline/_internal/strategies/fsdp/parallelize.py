@@ -13,6 +13,8 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from paceline._internal.core.settings import conflict
+from paceline._internal.core.torch_private.fsdp import mark_as_managed
+from paceline._internal.core.torch_private.module import is_batch_or_instance_norm
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import rng
 from paceline._internal.runtime.distributed.group import Group
@@ -103,7 +105,7 @@ def _finish_fsdp(model: Any, plugin: FullyShardedDataParallelPlugin, units: list
             unit.set_modules_to_forward_prefetch([following])
     if plugin.reshard_after_forward:
         model.register_forward_hook(_reshard_unless_training)
-    model._is_fsdp_managed_module = True  # transformers then keeps the processes in step while it generates.
+    mark_as_managed(model)
 
 
 def _check_replication(plugin: FullyShardedDataParallelPlugin, mesh: Mesh) -> None:
@@ -127,7 +129,7 @@ def _weights_to_leave_whole(modules: Sequence[nn.Module], ignored: set[nn.Module
     whole, others = set(), []
     for module in modules:
         # Running statistics stay in fp32, and batch norm refuses weights of another dtype.
-        stays = module in ignored or (casts and isinstance(module, nn.modules.batchnorm._NormBase))
+        stays = module in ignored or (casts and is_batch_or_instance_norm(module))
         for parameter in module.parameters(recurse=False):
             if stays or parameter.ndim == 0:
                 whole.add(parameter)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.settings.fsdp import CPU_RAM_EFFICIENT_LOADING
+from paceline._internal.core.torch_private.dtensor import is_dtensor
+from paceline._internal.core.torch_private.fsdp import awaiting_reduction, gathered_weights
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.devices import distributed_type_for
@@ -23,7 +24,6 @@ from paceline._internal.runtime.distributed.mesh import Mesh, connected, mesh_of
 from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.fsdp import gradients
-from paceline._internal.strategies.fsdp import state_dict as state
 from paceline._internal.strategies.fsdp.context_parallel import split_sequences
 from paceline._internal.strategies.fsdp.parallelize import split_model
 from paceline._internal.strategies.fsdp.param_init import (
@@ -34,8 +34,9 @@ from paceline._internal.strategies.fsdp.param_init import (
     note_successors,
 )
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
-from paceline._internal.strategies.fsdp.unsharded_params import awaiting_reduction, gathered_weights
 from paceline._internal.strategies.sharded_base import ShardedStrategyBase
+from paceline._internal.strategies.state.model_tensors import live_tensors, reshard
+from paceline._internal.strategies.state.whole import gather_state
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 # Every model that is split, by whichever Accelerator, with the names of the weights that FSDP leaves whole.
@@ -144,10 +145,7 @@ class FSDPStrategy(ShardedStrategyBase):
         gathered = [each for each in gathered_weights(self._models) if each.requires_grad]
         return list(dict.fromkeys([*parameters, *gathered]))
 
-    def reshard(self, model: nn.Module) -> None:
-        state.reshard(model)
-
-    def forget_models(self) -> None:
+    def teardown(self, released: Sequence[object]) -> None:
         self._partly_whole.clear()
 
     def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
@@ -174,7 +172,7 @@ class FSDPStrategy(ShardedStrategyBase):
         self._has_averaged = False
         for model in self._models:
             # Copies that were gathered since the backward pass would go stale.
-            state.reshard(model)
+            reshard(model)
 
     def scale_gradients(self, parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
         gradients.scale(gradients.local_gradients(parameters), factor)
@@ -191,18 +189,15 @@ class FSDPStrategy(ShardedStrategyBase):
             part.clamp_(-clip_value, clip_value)
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        tensors, plugin = state.sharded_state(model), self.options.fsdp_plugin
-        if not any(isinstance(each, DTensor) for each in tensors.values()):
+        tensors, plugin = live_tensors(model), self.options.fsdp_plugin
+        if not any(map(is_dtensor, tensors.values())):
             return super().full_state_dict(model)
         everywhere = plugin is None or not getattr(plugin.state_dict_config, "rank0_only", True)
-        return state.gather_state(tensors, self.process.world, everywhere)
-
-    def load_full_state_dict(self, model: nn.Module, state_dict: Mapping[str, Any], **options: Any) -> Any:  # type: ignore[override]
-        return state.load_whole(model, state_dict, self.process.world, self._strictness(options))
+        return dict(gather_state(tensors, self.process.world, everywhere))
 
     def _ready_for_clipping(self, listed: list[torch.Tensor]) -> list[torch.Tensor]:
         """The shards of tensors that were listed before sharding, or while they were gathered."""
-        if any(each.requires_grad and each.grad is None and not isinstance(each, DTensor) for each in listed):
+        if any(each.requires_grad and each.grad is None and not is_dtensor(each) for each in listed):
             note_successors(gathered_weights(self._models))
         parameters, scaling = current_parameters(listed), self.precision.scaling
         if scaling is not None:

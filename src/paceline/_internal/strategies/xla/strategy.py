@@ -20,7 +20,6 @@ from paceline._internal.runtime import xla
 from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import Strategy, StrategyOptions
 from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs
-from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
 from paceline._internal.strategies.xla.recompilation_monitor import RecompilationMonitor
 from paceline._internal.strategies.xla.replicas import XlaReplicas, move_model
 
@@ -117,9 +116,6 @@ class XLAStrategy(Strategy):
     def clip_grad_value(self, parameters: list[torch.Tensor], clip_value: float) -> None:
         self._replicas.catch_up()
         super().clip_grad_value(parameters, clip_value)
-
-    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        return without_compile_prefix(xla.state_dict_on_host(extract_model_from_parallel(model)))
 
 
 def _refuse_unsupported(precision: Precision, options: StrategyOptions) -> None:

@@ -1,0 +1,45 @@
+"""FSDP2's records of its parameters, and the mark that it leaves on modules."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+def gathered_weights(models: Iterable[nn.Module]) -> dict[Tensor, Tensor]:
+    """From each whole copy that FSDP has gathered so far, and shows in place of a shard, to that shard."""
+    return {each._unsharded_param: each.sharded_param for each in _records(models) if hasattr(each, "_unsharded_param")}
+
+
+def awaiting_reduction(models: Iterable[nn.Module]) -> set[Tensor]:
+    """The shards whose gradients FSDP still holds whole, after a backward pass that did not synchronise."""
+    return {
+        each.sharded_param
+        for each in _records(models)
+        if hasattr(each, "_unsharded_param")
+        and (each.unsharded_accumulated_grad is not None or each._unsharded_param.grad is not None)
+    }
+
+
+def offloaded_shards(model: nn.Module) -> set[Tensor]:
+    """The shards that FSDP expects on the CPU."""
+    return {each.sharded_param for each in _records([model]) if each.offload_to_cpu}
+
+
+def mark_as_managed(model: nn.Module) -> None:
+    """transformers reads this mark, and then keeps the ranks in step while it generates."""
+    vars(model)["_is_fsdp_managed_module"] = True
+
+
+def _records(models: Iterable[nn.Module]) -> Iterator[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    for module in (module for model in models for module in model.modules()):
+        if kind is not None and isinstance(module, kind):
+            unit = module._get_fsdp_state()
+            groups = unit._fsdp_param_groups if hasattr(unit, "_fsdp_param_groups") else [unit._fsdp_param_group]
+            for group in filter(None, groups):
+                yield from group.fsdp_params

@@ -1,0 +1,44 @@
+"""A model's own tensors, under the names that it has without any wrapper."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
+
+_EXTRA_STATE = "_extra_state"
+
+
+def bare(model: nn.Module) -> nn.Module:
+    return extract_model_from_parallel(model, keep_torch_compile=False)
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop the gathered weights that a forward pass under FSDP has left in place of the shards."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    for module in model.modules() if kind else ():
+        if kind and isinstance(module, kind):
+            module.reshard()
+
+
+def live_tensors(model: nn.Module) -> dict[str, Any]:
+    """A state dict that holds the parameters themselves, so that tied weights are one object."""
+    reshard(model)
+    return without_compile_prefix(bare(model).state_dict(keep_vars=True))
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether the entry comes from `get_extra_state`. Even a tensor there is a new copy each time, of any shape."""
+    return name.rpartition(".")[2] == _EXTRA_STATE
+
+
+def set_extra_state(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Give each module the extra state that `state` has for it."""
+    modules = {f"{path}.{_EXTRA_STATE}".lstrip("."): each for path, each in bare(model).named_modules()}
+    for name, module in without_compile_prefix(modules).items():
+        if name in state:
+            module.set_extra_state(state[name])
