@@ -105,8 +105,11 @@ def test_a_saved_state_holds_the_users_choice_and_loads_both_ways():
     plain.step()
     prepared.load_state_dict(plain.state_dict())
     prepared.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    during = []
+    prepared.register_step_post_hook(lambda bare, *_: during.extend(group["fused"] for group in bare.param_groups))
     prepared.step()
-    assert [group["fused"] for group in prepared.param_groups] == [True, True]
+    assert during == [True, True]
+    assert [group["fused"] for group in prepared.optimizer.state_dict()["param_groups"]] == [None, None]
     assert [group["fused"] for group in prepared.state_dict()["param_groups"]] == [None, None]
     assert prepared.state_dict()["state"][0]["step"] == 2
 

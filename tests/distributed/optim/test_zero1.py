@@ -23,6 +23,7 @@ from paceline import (
 from paceline._internal.core.errors import SettingError, UnsupportedError, UsageError
 from paceline._internal.optim.zero1 import param_broadcast
 from paceline._internal.precision.fp8.adam import keep_first_moment_in_8_bits
+from paceline._internal.runtime.distributed.group import Group
 from paceline.local_sgd import LocalSGD
 from tests.support.checkpoints import Net, Numbers, assert_same
 from tests.support.harness import Cases, paceline, paceline_warnings
@@ -33,7 +34,7 @@ ADAMW = functools.partial(optim.AdamW, lr=0.02)
 
 
 def deep():
-    """Tied weights, and layers enough for three processes."""
+    """Tied weights, and layers enough for three ranks."""
     model = Net()
     model.hidden = nn.Sequential(*(nn.Linear(6, 6) for _ in range(5)))
     return model
@@ -66,13 +67,13 @@ def assert_as_under_ddp(script):
     assert_same(script(True), script(False))
 
 
-def small_buckets():
-    """So that a tiny model has several buckets, and weights both packed and sent in place."""
-    return mock.patch.multiple(param_broadcast, PACKED_BELOW=100, LEAST_BUCKET=100)
+def small_packs():
+    """So that a tiny model has weights both packed and sent in place."""
+    return mock.patch.object(param_broadcast, "PACKED_BELOW", 100)
 
 
-def keepers(accelerator, optimizer):
-    """For each parameter, how many processes have state for it."""
+def holders(accelerator, optimizer):
+    """For each parameter, how many ranks have state for it."""
     return accelerator.reduce(torch.tensor([int(each in optimizer.state) for each in optimizer.parameters()])).tolist()
 
 
@@ -108,23 +109,25 @@ def test_every_optimizer_gives_what_it_does_under_ddp():
         eight_bit_adam,
         Sign,
     ]
-    with small_buckets():
+    with small_packs():
         for build in builders:
             assert_as_under_ddp(lambda shard: train(*start(shard, build)))  # noqa: B023
 
 
 @cases.on(2, 3)
-def test_each_process_holds_a_balanced_share():
+def test_each_rank_holds_a_balanced_shard():
     for build in (ADAMW, optim.Adagrad):
         accelerator, model, optimizer = start(True, build)
-        with small_buckets():
+        with small_packs():
             assert_same(train(accelerator, model, optimizer), train(*start(False, build)))
         assert optimizer.parameters() == list(model.parameters())
-        assert keepers(accelerator, optimizer) == [1] * 11
+        assert holders(accelerator, optimizer) == [1] * 11
         held = accelerator.gather(torch.tensor([sum(each.numel() for each in optimizer.state)]))
         assert held.max() - held.min() <= 6
-        assert optimizer.param_groups[0]["fused"]
-    assert keepers(accelerator, start(True, optim.Adagrad)[2]) == [1] * 11
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            train(accelerator, model, optimizer, 1)
+        assert any("aten::_fused_" in each.name for each in profile.events())
+    assert holders(accelerator, start(True, optim.Adagrad)[2]) == [1] * 11
 
 
 @cases.on(2)
@@ -156,13 +159,13 @@ def test_a_whole_loop_sees_what_it_does_under_ddp():
         ("before", {"fast_path": False}),
         ("bare", {"kwargs_handlers": [DistributedDataParallelKwargs(comm_hook="fp16")]}),
     ]:
-        with small_buckets(), mock.patch("warnings.warn") as warn:
+        with small_packs(), mock.patch("warnings.warn") as warn:
             assert_as_under_ddp(functools.partial(script, schedule=schedule, **options))
         assert not [call for call in warn.call_args_list if "optimizer.step()" in str(call)]
 
 
 @cases.on(2)
-def test_an_overflow_on_one_process_skips_the_step_on_all():
+def test_an_overflow_on_one_rank_skips_the_step_on_all():
     def script(shard, fast_path):
         options = {"mixed_precision": "fp16", "kwargs_handlers": [GradScalerKwargs(init_scale=64)]}
         (accelerator, model, optimizer), seen = start(shard, fast_path=fast_path, **options), []
@@ -196,6 +199,19 @@ class Odd(nn.Module):
 
 
 @cases.on(2)
+def test_a_hook_on_one_rank_does_not_part_the_ranks_at_an_overflow():
+    accelerator, model, optimizer = start(True, mixed_precision="fp16", kwargs_handlers=[GradScalerKwargs(64)])
+    if accelerator.is_main_process:
+        optimizer.register_step_post_hook(lambda *_: None)
+    for factor in (1, 1, 1e30, 1):
+        accelerator.backward(model(batch_of(accelerator, 0)) * factor)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert torch.equal(*accelerator.gather(weights_of(model)[None]))
+    assert {state["step"].item() for state in optimizer.state.values()} == {3}
+
+
+@cases.on(2)
 def test_unused_frozen_sparse_and_oddly_laid_out_parameters():
     def script(shard):
         torch.manual_seed(0)
@@ -209,10 +225,10 @@ def test_unused_frozen_sparse_and_oddly_laid_out_parameters():
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-        assert keepers(accelerator, optimizers[1]) == [(1 if shard else 2) * used for used in (1, 1, 1, 1, 0, 0, 1, 1)]
+        assert holders(accelerator, optimizers[1]) == [(1 if shard else 2) * used for used in (1, 1, 1, 1, 0, 0, 1, 1)]
         return [outcome(model, each) for each in optimizers]
 
-    with small_buckets():
+    with small_packs():
         assert_as_under_ddp(script)
 
 
@@ -226,7 +242,7 @@ def test_earlier_state_later_groups_closures_and_the_scripts_own_wrapper():
         bare.step()
         model.zero_grad()
         wrapped, optimizer = accelerator.prepare(DistributedDataParallel(model), bare)
-        assert set(keepers(accelerator, optimizer)) == {1 if shard else 2}
+        assert set(holders(accelerator, optimizer)) == {1 if shard else 2}
         train(accelerator, wrapped, optimizer)
         optimizer.add_param_group({"params": [model.embed.weight], "lr": 0.1})
 
@@ -238,14 +254,14 @@ def test_earlier_state_later_groups_closures_and_the_scripts_own_wrapper():
         losses = [optimizer.step(closure), optimizer.step(closure)]
         closure()
         bare.step()
-        assert set(keepers(accelerator, optimizer)) == {1 if shard else 2}
+        assert set(holders(accelerator, optimizer)) == {1 if shard else 2}
         return losses, outcome(model, optimizer)
 
     assert_as_under_ddp(script)
 
 
 @cases.on(2)
-def test_two_models_and_a_parameter_that_each_process_has_for_itself():
+def test_two_models_and_a_parameter_that_each_rank_has_for_itself():
     def script(shard):
         torch.manual_seed(0)
         accelerator, models, own = Accelerator(shard_optimizer=shard), (deep(), Net()), nn.Parameter(torch.ones(()))
@@ -256,7 +272,7 @@ def test_two_models_and_a_parameter_that_each_process_has_for_itself():
             accelerator.backward(first(batch) * own + second(batch))
             optimizer.step()
             optimizer.zero_grad()
-        assert keepers(accelerator, optimizer) == [2, *[1 if shard else 2] * 14]
+        assert holders(accelerator, optimizer) == [2, *[1 if shard else 2] * 14]
         return own.detach(), weights_of(first), weights_of(second)
 
     assert_as_under_ddp(script)
@@ -271,7 +287,7 @@ def test_two_models_and_a_parameter_that_each_process_has_for_itself():
 
 
 @cases.on(2)
-def test_a_divided_optimizer_can_be_prepared_again():
+def test_a_sharded_optimizer_can_be_prepared_again():
     def script(shard):
         accelerator, model, optimizer = start(shard)
         train(accelerator, model, optimizer)
@@ -285,12 +301,13 @@ def test_a_divided_optimizer_can_be_prepared_again():
 
 
 @cases.on(2)
-def test_buffers_last_and_autograd_sees_new_weights():
+def test_small_weights_travel_together_and_autograd_sees_new_weights():
     accelerator, model, optimizer = start(True)
     train(accelerator, model, optimizer)
     stale = [each.pow(2).sum() for each in model.parameters()]
-    with mock.patch.object(param_broadcast, "_Pack", side_effect=AssertionError("a new buffer")):
-        train(accelerator, model, optimizer)
+    with mock.patch.object(Group, "start_broadcast", autospec=True, side_effect=Group.start_broadcast) as broadcast:
+        train(accelerator, model, optimizer, 1)
+    assert [call.args[2] for call in broadcast.call_args_list] in ([0, 1], [1, 0])
     for loss in stale:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
@@ -311,13 +328,13 @@ def test_state_dict_is_whole_or_an_error():
     with pytest.raises(SettingError, match="rank below 2"):
         optimizer.consolidate_state_dict(to=2)
     optimizer.load_state_dict(copy.deepcopy(plain[2].state_dict()))
-    assert set(keepers(accelerator, optimizer)) == {1}
+    assert set(holders(accelerator, optimizer)) == {1}
     optimizer.consolidate_state_dict()
     if accelerator.is_main_process:
         assert_same(optimizer.state_dict()["state"], plain[2].state_dict()["state"])
         assert optimizer.state_dict()["param_groups"] == plain[2].state_dict()["param_groups"]
     else:
-        with pytest.raises(UsageError, match="rank 1 has only its share"):
+        with pytest.raises(UsageError, match="rank 1 has only its shard"):
             optimizer.state_dict()
 
 
@@ -345,7 +362,7 @@ def test_gradients_that_were_not_averaged_are_refused():
 
 
 @cases.on(2)
-def test_optimizers_that_cannot_be_divided_are_refused():
+def test_optimizers_that_cannot_be_sharded_are_refused():
     class Counting(Sign):
         def step(self):
             self.param_groups[0]["count"] = self.calls

@@ -11,6 +11,7 @@ from torch import nn
 from paceline._internal.checkpoint.errors import CheckpointError, ModelMismatchError
 from paceline._internal.checkpoint.serialization import identity
 from paceline._internal.core.torch_private.module import has_custom_loading
+from paceline._internal.optim.state import state_mismatch
 from paceline._internal.strategies.state.model_tensors import bare, is_extra_state
 from paceline._internal.strategies.state.saved import SavedState
 from paceline._internal.strategies.unwrap import without_compile_prefix
@@ -75,6 +76,9 @@ def check_optimizer(optimizer: Any, saved: SavedState) -> None:
             f"{saved.source} is of an optimizer whose groups have {theirs} parameters, and this one's have {own}. "
             "Nothing was loaded. Build the optimizer as the run that saved it did."
         )
+    mismatch = state_mismatch(getattr(optimizer, "optimizer", optimizer), saved.outline)
+    if mismatch is not None:
+        raise CheckpointError(f"{saved.source} does not fit this optimizer. {mismatch}")
 
 
 def _has_shape(value: Any) -> bool:

@@ -16,6 +16,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
+from paceline._internal.precision.fp8.adam import keep_first_moment_in_8_bits
+
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -36,3 +40,16 @@ def migration(**renamed: str) -> Callable[[_Class], _Class]:
         return kind
 
     return decorate
+
+
+class EightBitMoment(torch.optim.Adam):
+    """What was the optimizer's class is now a step transform."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        object.__setattr__(self, "__class__", type(self).__bases__[0])
+        self.__setstate__(state)
+        keep_first_moment_in_8_bits(self)
+
+
+class EightBitMomentW(torch.optim.AdamW):
+    __setstate__ = EightBitMoment.__setstate__

@@ -193,10 +193,7 @@ class StepCoordinator(LoaderListener, StepControl):
             cause = "fp16's gradient scaler" if scaling is not None else str(self.global_batch_size)
             raise UsageError(f"optimizer.step(closure) does not work with {cause}. Call backward before step().")
         with self._exact.same_randomness_everywhere(optimizer) if self._exact else _NOTHING:
-            if scaling is None:
-                result = optimizer.plain_step(closure)
-            else:
-                result, optimizer.overflowed = scaling.step(optimizer.optimizer, self._bare_optimizers())
+            result = optimizer.run_step(closure, self.prepared.optimizers)
         self.strategy.after_step()
         self.usage.note_settled(optimizer)
         self.is_mid_step = False

@@ -13,6 +13,7 @@ from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.core.kwargs_handlers import AutocastKwargs, GradScalerKwargs, KwargsHandler, find_handler
 from paceline._internal.core.settings import Resolved
 from paceline._internal.core.settings.fp8 import OPT_LEVEL, FP8Choice
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.precision.autocast import add_autocast, remove_autocast
 from paceline._internal.precision.fp8.adam import keep_first_moment_in_8_bits
 from paceline._internal.precision.fp8.recipes import FP8BackendType, settle_fp8
@@ -27,9 +28,11 @@ AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.b
 
 
 class Precision:
-    """Attributes:
-    dtype: The type of autocast, if any.
-    level: `O1` or `O2` with the FP8 backend MSAMP.
+    """Applies the chosen precision to models and optimizers.
+
+    Attributes:
+        dtype: The type of autocast, if any.
+        level: `O1` or `O2` with the FP8 backend MSAMP.
     """
 
     def __init__(
@@ -85,10 +88,13 @@ class Precision:
         if isinstance(self._fp8_layers, TorchaoLayers):
             self._fp8_layers.gather_in_fp8(model, modules, shards)
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
+        prepared = AcceleratedOptimizer(optimizer, place, self.scaling.scaler if self.scaling else None)
+        if self.scaling is not None:
+            prepared.add_transform(self.scaling)
         if self.level == "O2":
             keep_first_moment_in_8_bits(optimizer)
-        return optimizer
+        return prepared
 
     def _autocast_arguments(self, options: AutocastKwargs | None) -> dict[str, Any]:
         options = options or self.autocast_options

@@ -84,12 +84,9 @@ class Strategy:
         self.precision.prepare_model(model)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
-        scaling = self.precision.scaling
-        prepared = AcceleratedOptimizer(
-            self.precision.prepare_optimizer(optimizer), place, scaling.scaler if scaling else None
-        )
+        prepared = self.precision.prepare_optimizer(optimizer, place)
         if self.options.fast_path:
-            prepared.use_fused_kernels()
+            prepared.use_fast_path()
         return prepared
 
     def own_scheduler(self, scheduler: Any) -> AcceleratedScheduler | None:

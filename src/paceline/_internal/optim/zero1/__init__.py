@@ -1,1 +1,1 @@
-"""Dividing an optimizer's state and work between processes that each hold the whole model."""
+"""ZeRO-1: sharding an optimizer's state and work between ranks that each hold the whole model."""

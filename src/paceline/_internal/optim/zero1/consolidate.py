@@ -1,4 +1,4 @@
-"""Putting the processes' shares of an optimizer's state together. All processes call each function."""
+"""Putting the ranks' shards of an optimizer's state together. All ranks call each function."""
 
 from __future__ import annotations
 
@@ -29,18 +29,18 @@ def gather_state(own: Mapping[Any, Any], group: Group, is_wanted: bool) -> dict[
             group.broadcast(arrived, source)
         return arrived.to("cpu", copy=source == group.rank) if is_wanted else None
 
-    shares = [
+    shards = [
         recursively_apply(functools.partial(fetch, source), dict(own) if source == group.rank else outline)
         for source, outline in enumerate(_outlines(own, group))
     ]
-    return _merged(shares) if is_wanted else None
+    return _merged(shards) if is_wanted else None
 
 
 def _outlines(own: Mapping[Any, Any], group: Group) -> list[dict[Any, Any]]:
     outline = recursively_apply(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"), dict(own))
-    return group.all_gather_object("joining the optimizer's shares", outline)
+    return group.all_gather_object("consolidate_state_dict", outline)
 
 
-def _merged(shares: list[dict[Any, Any]]) -> dict[Any, Any]:
-    entries = [entry for share in shares for entry in share.items()]
+def _merged(shards: list[dict[Any, Any]]) -> dict[Any, Any]:
+    entries = [entry for shard in shards for entry in shard.items()]
     return dict(sorted(entries, key=lambda entry: entry[0] if isinstance(entry[0], int) else -1))

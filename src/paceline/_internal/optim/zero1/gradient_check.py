@@ -1,4 +1,4 @@
-"""Checking that the processes have the same gradients, since only the owner's are used."""
+"""Checking that the ranks have the same gradients, since only the owner's are used."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ import torch
 from paceline._internal.core.errors import UsageError
 from paceline._internal.runtime.distributed.group import Group
 
-_TOLERANCE = 1e-3  # Unlike machines may round a norm differently.
+_TOLERANCE = 1e-3  # Unlike nodes may round a norm differently.
 
 
 def require_same_gradients(parameters: Sequence[torch.Tensor], group: Group) -> None:
-    """Compares norms. It waits for the device, so it is not for every step. All processes call."""
+    """Compares norms. It waits for the device, so it is not for every step. All ranks call."""
     first, *others = group.all_gather_object("optimizer.step", _norms(parameters))
     for rank, norms in enumerate(others, start=1):
         if len(norms) != len(first) or not all(map(_is_close, first, norms)):
             raise UsageError(
-                f"Ranks 0 and {rank} have different gradients, and with shard_optimizer one process updates each "
+                f"Ranks 0 and {rank} have different gradients, and with shard_optimizer one rank updates each "
                 "weight for all. Nothing was updated. Run the last forward and backward pass before optimizer.step() "
                 "through the model that prepare() returned and outside no_sync, or remove shard_optimizer."
             )

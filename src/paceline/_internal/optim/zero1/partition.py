@@ -1,4 +1,4 @@
-"""Which process updates which parameter."""
+"""Which rank updates which parameter."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from paceline._internal.core.errors import UnsupportedError
 
 
 class ParamPartition(dict[torch.Tensor, int]):
-    """The rank of each parameter's owner. Every process comes to the same answer, and an answer never changes.
+    """The rank of each parameter's owner. Every rank comes to the same answer, and an answer never changes.
 
     Args:
-        totals: The elements that each process owns in all optimizers, which share this list.
+        totals: The elements that each rank owns in all optimizers, which all hold this list.
     """
 
     def __init__(self, totals: list[int]) -> None:
         self._totals = totals
         self._loads = [0] * len(totals)
 
-    def deal(self, parameters: Iterable[torch.Tensor]) -> None:
-        """The largest first, each to the process that has least."""
+    def assign(self, parameters: Iterable[torch.Tensor]) -> None:
+        """The largest first, each to the rank that has least."""
         new = [each for each in dict.fromkeys(parameters) if each not in self]
         if new:
             _require_separate_memory([*self, *new])
@@ -44,7 +44,7 @@ def _require_separate_memory(parameters: list[torch.Tensor]) -> None:
         if device == next_device and start < end:
             raise UnsupportedError(
                 "Two of the optimizer's parameters share memory, so shard_optimizer cannot give them to different "
-                "processes. Tie weights by using one Parameter twice, as in head.weight = embedding.weight."
+                "ranks. Tie weights by using one Parameter twice, as in head.weight = embedding.weight."
             )
 
 

@@ -6,7 +6,6 @@ the gradients, so it fits an 8-bit float without any scaling factors, and a shar
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,9 @@ from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.adam import adam
 
 from paceline._internal.core.errors import SettingError, UsageError
+from paceline._internal.core.torch_private.dtensor import is_dtensor, local_tensor
+from paceline._internal.core.torch_private.optimizer import SKIPS_OVERFLOW
+from paceline._internal.optim.step import Proceed, Stage, StateDict, StepCall, StepTransform, install, replaced_step
 
 MOMENT = "exp_avg_8bit"
 _DTYPE = torch.float8_e4m3fn
@@ -23,41 +25,45 @@ _MANTISSA_BITS = 3
 _GAIN = 8.0
 
 
-class EightBitMoment(Adam):
-    """Its state dict is that of plain Adam, so checkpoints move freely between the two."""
+class EightBitMoments(StepTransform):
+    """The state dict is that of plain Adam, so checkpoints move freely between the two."""
+
+    stage = Stage.EIGHT_BIT_MOMENTS
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        self._opt_called = True
+    def step(self, proceed: Proceed, call: StepCall) -> Any:
         with torch.enable_grad():
-            loss = None if closure is None else closure()
-        pairs = [(group, parameter) for group in self.param_groups for parameter in group["params"]]
+            loss = None if call.closure is None else call.closure()
+        pairs = [(group, parameter) for group in call.optimizer.param_groups for parameter in group["params"]]
         for index, (group, parameter) in enumerate(pairs):
             if parameter.grad is not None:
-                self._update(parameter, group, index)
+                self._update(parameter, call.optimizer.state[parameter], group, index)
         return loss
 
-    # A scheduler that was made before `prepare` wrapped the old `step`, to set `_opt_called`, and looks for this mark.
-    vars(step)["_wrapped_by_lr_sched"] = True
+    def on_state_dict(self, optimizer: Optimizer, state_dict: StateDict) -> StateDict:
+        return state_dict | {"state": {key: _expanded(state) for key, state in state_dict["state"].items()}}
 
-    def _update(self, parameter: Any, group: dict[str, Any], index: int) -> None:
+    def after_load(self, optimizer: Optimizer) -> None:
+        for state in optimizer.state.values():
+            self._compress(state)
+
+    def _update(self, parameter: Any, state: dict[str, Any], group: dict[str, Any], index: int) -> None:
         if parameter.grad.is_sparse or parameter.is_complex():
             raise UsageError("The FP8 level O2 needs real parameters with dense gradients. Use O1.")
-        state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros(())
             for name in ("exp_avg_sq", "max_exp_avg_sq")[: 1 + group["amsgrad"]]:
                 state[name] = torch.zeros_like(parameter)
             state[MOMENT] = torch.zeros_like(state["exp_avg_sq"], dtype=_DTYPE)
         self._compress(state)
-        second = _local(state["exp_avg_sq"])
-        first = _decode(_local(state[MOMENT]), second)
+        second = local_tensor(state["exp_avg_sq"])
+        first = _decode(local_tensor(state[MOMENT]), second)
         adam(
-            [_local(parameter)],
+            [local_tensor(parameter)],
             [_local_gradient(parameter)],
             [first],
             [second],
-            [_local(state["max_exp_avg_sq"])] if group["amsgrad"] else [],
+            [local_tensor(state["max_exp_avg_sq"])] if group["amsgrad"] else [],
             [state["step"]],
             foreach=False,
             fused=False,
@@ -68,39 +74,21 @@ class EightBitMoment(Adam):
         )
         # Seeded by the step, so that replicas agree and a resumed run repeats the unbroken one.
         generator = torch.Generator(second.device).manual_seed(int(state["step"]) * 1_000_003 + index)
-        _local(state[MOMENT]).copy_(_round_randomly(_ratio(first, second), generator))
-
-    def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        saved["state"] = {key: _expanded(state) for key, state in saved["state"].items()}
-        return saved
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self.compress_state()
-
-    def compress_state(self) -> None:
-        for state in self.state.values():
-            self._compress(state)
+        local_tensor(state[MOMENT]).copy_(_round_randomly(_ratio(first, second), generator))
 
     @staticmethod
     @torch.no_grad()
     def _compress(state: dict[str, Any]) -> None:
         if "exp_avg" in state:
             state[MOMENT] = torch.empty_like(state["exp_avg_sq"], dtype=_DTYPE)
-            _local(state[MOMENT]).copy_(_ratio(_local(state.pop("exp_avg")), _local(state["exp_avg_sq"])))
+            local_tensor(state[MOMENT]).copy_(
+                _ratio(local_tensor(state.pop("exp_avg")), local_tensor(state["exp_avg_sq"]))
+            )
         if "step" in state:
             state["step"] = state["step"].cpu()
 
 
-class EightBitMomentW(EightBitMoment, AdamW):
-    """The same for AdamW."""
-
-
 def keep_first_moment_in_8_bits(optimizer: Optimizer) -> None:
-    """Changes the optimizer itself, because a scheduler may hold it already."""
-    if isinstance(optimizer, EightBitMoment):
-        return
     if type(optimizer) not in (Adam, AdamW):
         kind = type(optimizer)
         raise SettingError(
@@ -110,25 +98,21 @@ def keep_first_moment_in_8_bits(optimizer: Optimizer) -> None:
     for option in ("capturable", "differentiable"):
         if any(group[option] for group in optimizer.param_groups):
             raise SettingError(f"The FP8 level O2 does not work with {option}=True. Remove it, or use the level O1.")
-    optimizer.__class__ = EightBitMomentW if isinstance(optimizer, AdamW) else EightBitMoment
-    assert isinstance(optimizer, EightBitMoment)
-    vars(optimizer).pop("step", None)
-    vars(optimizer).pop("_step_supports_amp_scaling", None)  # Only fused kernels unscale, and skip an overflow.
-    Optimizer.__setstate__(optimizer, {})  # Gives the new class's `step` the hooks that every optimizer's has.
-    optimizer.compress_state()
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    local: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return local
+    if replaced_step(optimizer):
+        raise SettingError(
+            "The FP8 level O2 would bypass the function that replaces this optimizer's step. Use "
+            "register_step_pre_hook and register_step_post_hook instead, or the level O1."
+        )
+    vars(optimizer).pop(SKIPS_OVERFLOW, None)  # Only fused kernels skip an overflow.
+    install(optimizer, EightBitMoments())
 
 
 def _local_gradient(parameter: Any) -> torch.Tensor:
-    """Tensor parallelism may leave each process a term of the gradient, for the optimizer's operators to add up."""
+    """Tensor parallelism may leave each rank a term of the gradient, for the optimizer's operators to add up."""
     gradient = parameter.grad
-    if hasattr(gradient, "placements") and gradient.placements != parameter.placements:
+    if is_dtensor(gradient) and gradient.placements != parameter.placements:
         gradient = gradient.redistribute(placements=parameter.placements)
-    return _local(gradient)
+    return local_tensor(gradient)
 
 
 def _unit(second: torch.Tensor) -> torch.Tensor:
@@ -155,5 +139,5 @@ def _expanded(state: dict[str, Any]) -> dict[str, Any]:
     if MOMENT not in state:
         return state
     first = torch.empty_like(state["exp_avg_sq"])
-    _local(first).copy_(_decode(_local(state[MOMENT]), _local(state["exp_avg_sq"])))
+    local_tensor(first).copy_(_decode(local_tensor(state[MOMENT]), local_tensor(state["exp_avg_sq"])))
     return {name: value for name, value in state.items() if name != MOMENT} | {"exp_avg": first}

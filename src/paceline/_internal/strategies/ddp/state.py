@@ -40,8 +40,6 @@ class ZeRO1State(DDPState):
         if shard is None:
             return super().get_optimizer_state(optimizer, group, writers)
         own = shard.contribution()
-        if optimizer.fusion is not None:
-            optimizer.fusion.hide_in(own)
         whole = {**own, "state": whole_outline(own["state"], group)}
         return OptimizerState(own, outline_of(whole)) if tensors_in(whole["state"]) else OptimizerState(whole)
 

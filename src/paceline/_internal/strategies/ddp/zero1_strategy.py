@@ -1,4 +1,4 @@
-"""DDP in which each process keeps and updates only its share of the optimizers' state."""
+"""DDP in which each rank keeps and updates only its shard of the optimizers' state."""
 
 from __future__ import annotations
 
@@ -45,16 +45,17 @@ class ZeRO1Strategy(DDPStrategy):
         wrapper = wrapper_of(model)
         if wrapper is not None and wrapper.process_group.size() == self.data_group.size:
             self._replicas.add(wrapper)
-        for share in filter(None, map(sharded_state_of, optimizers)):
-            share.replicas = self._replicas
-            share.deal()
+        for sharded in filter(None, map(sharded_state_of, optimizers)):
+            sharded.replicas = self._replicas
+            sharded.assign_owners()
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
         prepared = super().prepare_optimizer(optimizer, place)
-        share = sharded_state_of(prepared) or ShardedOptimizerState(
-            prepared.optimizer, self.data_group, self._replicas, self._totals
-        )
-        share.replicas = self._replicas
+        sharded = sharded_state_of(optimizer)
+        if sharded is None:
+            prepared.add_transform(ShardedOptimizerState(optimizer, self.data_group, self._replicas, self._totals))
+        else:
+            sharded.replicas = self._replicas
         gather_before_trainer_saves()
         return prepared
 
@@ -64,9 +65,9 @@ class ZeRO1Strategy(DDPStrategy):
 
     def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
         raise conflict(
-            "join_uneven_inputs, which lets a process stop early,",
+            "join_uneven_inputs, which lets a rank stop early,",
             self.options.shard_optimizer,
-            "Every process must update its share: leave even_batches on, or set global_batch_size.",
+            "Every rank must update its shard: leave even_batches on, or set global_batch_size.",
         )
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from paceline._internal.core.errors import UnsupportedError, UsageError
-from paceline._internal.optim.optimizer import AcceleratedOptimizer, Closure
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
+from paceline._internal.optim.step import Proceed, Stage, StepCall, StepTransform
 from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrapper
 
 
@@ -49,12 +50,27 @@ class DummyScheduler:
         self.kwargs = kwargs
 
 
+class _EngineStep(StepTransform):
+    """The engine unscales and clips the gradients, and calls the optimizer itself."""
+
+    stage = Stage.ENGINE
+
+    def __init__(self, engine: Callable[[], DeepSpeedEngineWrapper]) -> None:
+        self._engine = engine
+
+    def step(self, proceed: Proceed, call: StepCall) -> None:
+        if call.closure is not None:
+            raise UnsupportedError("DeepSpeed cannot run optimizer.step(closure). Call backward before step().")
+        call.skipped = self._engine().step()
+
+
 class DeepSpeedOptimizerWrapper(AcceleratedOptimizer):
     """The engine's optimizer. `step` makes the engine step."""
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer, device_placement=False)
         self.engine: DeepSpeedEngineWrapper | None = None
+        self.add_transform(_EngineStep(self._engine))
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -74,11 +90,6 @@ class DeepSpeedOptimizerWrapper(AcceleratedOptimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if self.control.allows_zero_grad(self):
             self._engine().discard_gradients()
-
-    def plain_step(self, closure: Closure | None) -> None:
-        if closure is not None:
-            raise UnsupportedError("DeepSpeed cannot run optimizer.step(closure). Call backward before step().")
-        self.overflowed = self._engine().step()
 
     def _engine(self) -> DeepSpeedEngineWrapper:
         if self.engine is None:

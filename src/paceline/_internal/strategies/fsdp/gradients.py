@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from paceline._internal.core.torch_private.foreach import multiply_all
+from paceline._internal.optim.step import Proceed, Stage, StepCall, StepTransform
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.fsdp.param_init import local_part
 
@@ -50,7 +52,7 @@ def _count_shards(tensor: torch.Tensor) -> int:
 
 def scale(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
     for device in {each.device for each in tensors}:
-        torch._foreach_mul_([each for each in tensors if each.device == device], factor.to(device))
+        multiply_all([each for each in tensors if each.device == device], factor.to(device))
 
 
 def average_gradients(parameters: Sequence[torch.Tensor], group: Group) -> None:
@@ -93,25 +95,20 @@ class ShardedGradScaler(torch.amp.GradScaler):
         return {found_inf.device: anywhere.clamp(max=1)}
 
 
-class StepByMesh:
+class StepByMesh(StepTransform):
     """torch's multi-tensor kernels refuse a list of tensors on different meshes, so step one mesh at a time."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._whole: list[dict[str, Any]] | None = None
-        optimizer.register_step_pre_hook(self._split)
-        optimizer.register_step_post_hook(self._join)
+    stage = Stage.MESHES
 
-    def _split(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        self._join(optimizer)  # In case the last step raised.
-        parts = []
-        for group in optimizer.param_groups:
+    def step(self, proceed: Proceed, call: StepCall) -> Any:
+        whole, parts = call.optimizer.param_groups, []
+        for group in whole:
             by_mesh: dict[object, list[torch.Tensor]] = {}
             for parameter in group["params"]:
                 by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
             parts += [{**group, "params": each} for each in by_mesh.values()] or [group]
-        if len(parts) > len(optimizer.param_groups):
-            self._whole, optimizer.param_groups = optimizer.param_groups, parts
-
-    def _join(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if self._whole is not None:
-            optimizer.param_groups, self._whole = self._whole, None
+        call.optimizer.param_groups = parts if len(parts) > len(whole) else whole
+        try:
+            return proceed(call)
+        finally:
+            call.optimizer.param_groups = whole

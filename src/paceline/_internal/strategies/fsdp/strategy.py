@@ -116,11 +116,8 @@ class FSDPStrategy(ShardedStrategyBase):
         follow_shards(optimizer)
         prepared = super().prepare_optimizer(optimizer, place)
         self._optimizers[prepared] = None
-        if prepared.fusion is not None and not isinstance(optimizer, torch.optim.Adam):
-            prepared.fusion.withdraw()  # DTensor knows Adam's fused kernels only.
-            prepared.fusion = None
         if type(prepared.optimizer).__module__.startswith("torch.") and not isinstance(optimizer, torch.optim.LBFGS):
-            gradients.StepByMesh(prepared.optimizer)
+            prepared.add_transform(gradients.StepByMesh())
         return prepared
 
     def context_parallel(

@@ -14,7 +14,8 @@ from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import UnsupportedError, UsageError
 from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.data.loader import PreparedLoader
-from paceline._internal.optim.optimizer import AcceleratedOptimizer, Closure
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
+from paceline._internal.optim.step import Proceed, Stage, StateDict, StepCall, StepTransform
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import xla
 from paceline._internal.runtime.process import DistributedContext
@@ -24,29 +25,31 @@ from paceline._internal.strategies.xla.recompilation_monitor import Recompilatio
 from paceline._internal.strategies.xla.replicas import XlaReplicas, move_model
 
 
-class XlaOptimizer(AcceleratedOptimizer):
-    """Averages the gradients that a closure makes. Gives its state on the CPU, so that a checkpoint loads anywhere."""
+class _ReplicaSync(StepTransform):
+    """Averages the gradients that a closure makes. Gives the state on the CPU, so that a checkpoint loads anywhere."""
 
-    replicas: XlaReplicas | None = None
+    stage = Stage.REPLICA_SYNC
+    follows_copies = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"replicas": None}
+    def __init__(self, replicas: XlaReplicas) -> None:
+        self._replicas = replicas
 
-    def plain_step(self, closure: Closure | None) -> Any:
-        replicas = self.replicas
-        if closure is None or replicas is None:
-            return super().plain_step(closure)
+    def step(self, proceed: Proceed, call: StepCall) -> Any:
+        closure = call.closure
+        if closure is None:
+            return proceed(call)
 
         def averaging() -> Any:
             loss = closure()
-            replicas.catch_up()
+            self._replicas.catch_up()
             return loss
 
-        return super().plain_step(averaging)
+        call.closure = averaging
+        return proceed(call)
 
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = xla.on_host(super().state_dict())
-        return state
+    def on_state_dict(self, optimizer: torch.optim.Optimizer, state_dict: StateDict) -> StateDict:
+        on_host: StateDict = xla.on_host(state_dict)
+        return on_host
 
 
 class XLAStrategy(Strategy):
@@ -71,8 +74,8 @@ class XLAStrategy(Strategy):
         return super().prepare_model(model, optimizers, False, evaluation_mode)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
-        prepared = XlaOptimizer(optimizer, place)
-        prepared.replicas = self._replicas
+        prepared = AcceleratedOptimizer(optimizer, place)
+        prepared.add_transform(_ReplicaSync(self._replicas))
         return prepared
 
     def adapt_loader(self, loader: PreparedLoader) -> None:
