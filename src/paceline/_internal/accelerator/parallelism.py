@@ -18,6 +18,7 @@ from paceline._internal.strategies.parallelism_config import ParallelismConfig
 class Parallelism(AcceleratorBase):
     @property
     def parallelism_config(self) -> ParallelismConfig | None:
+        """The sizes of the kinds of parallelism, if the code or the launcher gave any."""
         return self.state.parallelism_config
 
     @property
@@ -32,6 +33,7 @@ class Parallelism(AcceleratorBase):
 
     @property
     def is_fsdp2(self) -> bool:
+        """Whether FSDP is in use. It is always version 2."""
         return self.state.is_fsdp2
 
     @property
@@ -51,14 +53,17 @@ class Parallelism(AcceleratorBase):
 
     @property
     def data_parallel_shard_rank(self) -> int:
+        """This process's rank along the mesh's `dp_shard` axis."""
         return self._rank_along("dp_shard")
 
     @property
     def tensor_parallel_rank(self) -> int:
+        """This process's rank along the mesh's `tp` axis."""
         return self._rank_along("tp")
 
     @property
     def context_parallel_rank(self) -> int:
+        """This process's rank along the mesh's `cp` axis."""
         return self._rank_along("cp")
 
     @property
@@ -84,7 +89,12 @@ class Parallelism(AcceleratorBase):
         return self._strategy.context_parallel(models, buffers or (), buffer_seq_dims or (), no_restore_buffers or ())
 
     def deepspeed_ulysses_dl_adapter(self, dl: Any, model: nn.Module) -> Any:
-        """Split the sequences of a loader that was prepared before its model. `prepare` does it if it gets both."""
+        """Split the sequences of a loader that was prepared before its model. `prepare` does it if it gets both.
+
+        Args:
+            dl: The prepared loader.
+            model: The prepared model.
+        """
         if not self._strategy.is_prepared(model):
             raise UsageError("deepspeed_ulysses_dl_adapter needs the model that prepare() returned.")
         return self._strategy.split_sequences(dl)

@@ -30,6 +30,7 @@ def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: 
     """Like `torch.save`, on the main process only. A crash leaves an earlier file of that name as it was.
 
     Args:
+        obj: What to save.
         f: A path, a URL or an open binary file.
         save_on_each_node: Write on the first process of every machine.
         safe_serialization: Write a dict of tensors as safetensors. Tied tensors are written under each name.
@@ -58,7 +59,13 @@ def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: 
 
 
 def load(f: Any, map_location: Any = None, **kwargs: Any) -> Any:
-    """Like `torch.load`, but NumPy's arrays load too. Pickled code runs only with `weights_only=False`."""
+    """Like `torch.load`, but NumPy's arrays load too. Pickled code runs only with `weights_only=False`.
+
+    Args:
+        f: A path or an open binary file.
+        map_location: Where to put the tensors, as in `torch.load`.
+        **kwargs: Other arguments of `torch.load`.
+    """
     return serialization.load_pickled(f, map_location, **kwargs)
 
 
@@ -124,7 +131,7 @@ def _write_shards(state: Mapping[str, Any], folder: Path, shard_bytes: int, safe
     """Returns the files' names, with the index last."""
     stem, extension = ("model", ".safetensors") if safe else ("pytorch_model", ".bin")
     write = serialization.save_safetensors if safe else serialization.save_pickled
-    shards, total = _divide(state, shard_bytes)
+    shards, total = _shard(state, shard_bytes)
     if len(shards) == 1:
         write(shards[0], folder / f"{stem}{extension}")
         return [f"{stem}{extension}"]
@@ -137,7 +144,7 @@ def _write_shards(state: Mapping[str, Any], folder: Path, shard_bytes: int, safe
     return [*files, index.name]
 
 
-def _divide(state: Mapping[str, Any], shard_bytes: int) -> tuple[list[dict[str, Any]], int]:
+def _shard(state: Mapping[str, Any], shard_bytes: int) -> tuple[list[dict[str, Any]], int]:
     """Shards in the state's order, and their joint size. A tensor's further names go where its first went."""
     shards: list[dict[str, Any]] = [{}]
     homes: dict[Any, dict[str, Any]] = {}

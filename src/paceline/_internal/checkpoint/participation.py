@@ -1,7 +1,7 @@
 """Finding out whether the other processes take part in a save or a load.
 
 Scripts written for Accelerate, diffusers' examples among them, often call `save_state` on the main process only. A
-collective would then hang, so the processes first sign in through torch's key-value store.
+collective would then hang, so the processes first announce themselves through torch's key-value store.
 """
 
 from __future__ import annotations
@@ -27,51 +27,50 @@ FIRST_WAIT, LATER_WAIT = 20.0, 300.0
 _WAIT_FOR_MAIN = 1800.0
 _TOGETHER = "together"
 
-_registers: weakref.WeakKeyDictionary[Any, _Register] = weakref.WeakKeyDictionary()
+_trackers: weakref.WeakKeyDictionary[Any, _CallTracker] = weakref.WeakKeyDictionary()
 
 
-def all_ranks_participate(world: Group, operation: str, name: str, step: int, is_patient: bool = False) -> bool:
+def all_ranks_participate(world: Group, operation: str, name: str, step: int, waits_long: bool = False) -> bool:
     """False if the main process goes ahead alone, or has done so. All that ask get the same answer.
 
     Args:
-        is_patient: Wait long from the first call on, because the main process can do nothing alone.
+        waits_long: Wait long from the first call on, because the main process can do nothing alone.
     """
     if world.size == 1:
         return True
     assert world.cpu_group is not None
-    register = _registers.setdefault(world.cpu_group, _Register())
+    tracker = _trackers.setdefault(world.cpu_group, _CallTracker())
     store, topic = world.cpu_group.get_group_store(), f"paceline/{operation}/{name}"
     stack = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe())]
     line = xxhash.xxh3_64_hexdigest(ascii(stack).encode())
     # Tells a process that names another folder, such as a temporary one of its own, not to wait for the main one.
-    left_key = register.next_key(f"paceline/left/{line}/{step}")
+    left_key = tracker.next_key(f"paceline/left/{line}/{step}")
     if world.rank == 0:
-        is_together = register.decide(store, topic, f"alone at {step}", world.size - 1, line, is_patient)
+        is_together = tracker.decide(store, topic, f"alone at {step}", world.size - 1, line, waits_long)
         if not is_together:
             store.set(left_key, name)
         return is_together
-    # A channel of its own, because the stall watch compares the ranks' operations on each.
-    with collective_log.Operation(f"attendance of {world.rank}", "wait", operation):
-        return register.ask(store, topic, f"alone at {step}", left_key)
+    with collective_log.Operation(None, "wait", operation):
+        return tracker.ask(store, topic, f"alone at {step}", left_key)
 
 
-class _Register:
+class _CallTracker:
     def __init__(self) -> None:
         self._calls: Counter[str] = Counter()
         self._latest_key_at: dict[str, str] = {}
 
-    def decide(self, store: Any, topic: str, alone: str, others: int, line: str, is_patient: bool) -> bool:
+    def decide(self, store: Any, topic: str, alone: str, others: int, line: str, waits_long: bool) -> bool:
         key = self.next_key(topic)
         earlier, self._latest_key_at[line] = self._latest_key_at.get(line), key
-        if is_patient:
-            patience = LATER_WAIT
+        if waits_long:
+            timeout = LATER_WAIT
         elif earlier is None:
-            patience = FIRST_WAIT
+            timeout = FIRST_WAIT
         elif store.add(f"{earlier}/arrived", 0) < others:
-            patience = 0.0
+            timeout = 0.0
         else:
-            patience = LATER_WAIT if store.get(earlier).decode() == _TOGETHER else FIRST_WAIT
-        are_all_here = _comes_true(lambda: store.add(f"{key}/arrived", 0) >= others, patience)
+            timeout = LATER_WAIT if store.get(earlier).decode() == _TOGETHER else FIRST_WAIT
+        are_all_here = _comes_true(lambda: store.add(f"{key}/arrived", 0) >= others, timeout)
         return bool(store.compare_set(key, "", _TOGETHER if are_all_here else alone).decode() == _TOGETHER)
 
     def ask(self, store: Any, topic: str, alone: str, left_key: str) -> bool:

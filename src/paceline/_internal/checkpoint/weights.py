@@ -11,6 +11,7 @@ from paceline._internal.bigmodel.sizes import convert_file_size_to_int
 from paceline._internal.checkpoint import export
 from paceline._internal.checkpoint.saving import require_materialised
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.transformers_private.model import tied_weights_keys
 from paceline._internal.strategies.base import Strategy
 from paceline._internal.strategies.state.model_tensors import bare
 
@@ -32,5 +33,4 @@ def save_model(
     # Of a sharded model, only the main process may have been given the weights.
     if export.is_writer(on_each_node) and (state or export.is_writer(False)):
         require_materialised(state)
-        tied = getattr(module, "all_tied_weights_keys", None) or getattr(module, "_tied_weights_keys", None)
-        export.save_weights(state, folder, shard_bytes, safe_serialization, tied or ())
+        export.save_weights(state, folder, shard_bytes, safe_serialization, tied_weights_keys(module))

@@ -46,7 +46,11 @@ class TorchTensorParallelConfig:
 
 @dataclass
 class TorchContextParallelConfig:
-    """How keys and values travel in ring attention: `allgather` or `alltoall`."""
+    """Options of context parallelism.
+
+    Args:
+        cp_comm_strategy: How keys and values travel in ring attention: `allgather` or `alltoall`.
+    """
 
     cp_comm_strategy: str | None = None
 
@@ -56,7 +60,15 @@ class TorchContextParallelConfig:
 
 @dataclass
 class DeepSpeedSequenceParallelConfig:
-    """Options of DeepSpeed's Ulysses. Those left out come from the launcher's `--parallelism_config_sp_*`."""
+    """Options of DeepSpeed's Ulysses. Those left out come from the launcher's `--parallelism_config_sp_*`.
+
+    Args:
+        sp_seq_length: The length of every sequence, if they all have one.
+        sp_seq_length_is_variable: Whether batches may have sequences of different lengths.
+        sp_attn_implementation: The attention kernel, such as `sdpa`. Default: the model's own.
+        sp_allow_recurrent_layers: Accept a model with recurrent layers, which must pass their state between ranks.
+        sp_disable_in_eval: Do not split sequences while the model is in evaluation mode.
+    """
 
     sp_seq_length: int | None = None
     sp_seq_length_is_variable: bool | None = None
@@ -72,14 +84,29 @@ class DeepSpeedSequenceParallelConfig:
 
 @dataclass
 class ParallelismConfig:
-    """The sizes must multiply to the number of processes. Those left out come from the launcher, or are 1.
+    """How many ranks each kind of parallelism gets.
+
+    The sizes must multiply to the number of processes. Those left out come from the launcher, or are 1.
 
     Args:
         dp_replicate_size: Copies of the model, each with its own data.
         dp_shard_size: Processes that shard one copy with FSDP, each with its own data.
         tp_size: Processes that split each layer's matrices, and share their data.
         cp_size: Processes that split each sequence, with ring attention. They also shard the weights.
+        cp_backend: The implementation of context parallelism. Only `torch` exists.
         sp_size: Processes that split each sequence, with DeepSpeed's Ulysses.
+        sp_backend: The implementation of sequence parallelism. Only `deepspeed` exists.
+        tp_handler: Options of tensor parallelism.
+        cp_handler: Options of context parallelism.
+        sp_handler: Options of sequence parallelism.
+
+    Example:
+        ```python
+        from paceline import ParallelismConfig
+
+        config = ParallelismConfig(dp_shard_size=4, tp_size=2)
+        assert config.total_size == 8  # Launch 8 processes, and pass Accelerator(parallelism_config=config).
+        ```
     """
 
     dp_replicate_size: int = None  # type: ignore[assignment]
@@ -176,22 +203,39 @@ class ParallelismConfig:
         return fields
 
     def mesh(self, joined: process.DistributedContext) -> Mesh:
-        """The mesh for the sizes as they are now. The first call for them must be made on every process."""
+        """The mesh for the sizes as they are now. The first call for them must be made on every rank.
+
+        Args:
+            joined: This process's place in the job.
+        """
         self.check(joined.place.size)
         return mesh_of(joined, self.sizes)
 
     def build_device_mesh(self, device_type: str) -> DeviceMesh:
-        """The mesh that an Accelerator with this config uses."""
+        """The mesh that an Accelerator with this config uses.
+
+        Args:
+            device_type: The type of this process's device, such as `"cuda"`.
+        """
         joined = process.init(cpu=device_type == "cpu")
         if joined.device.type != device_type:
             raise SettingError(f"A mesh of {device_type} devices was asked for, but this process has {joined.device}.")
         return self.mesh(joined).device_mesh
 
     def get_device_mesh(self, device_type: str | None = None) -> DeviceMesh:
-        """`build_device_mesh`, by default for this process's device."""
+        """The same as `build_device_mesh`.
+
+        Args:
+            device_type: Default: the type of this process's device.
+        """
         return self.build_device_mesh(device_type or process.current().device.type)
 
     def check(self, processes: int) -> None:
+        """Raise, and suggest sizes that fit, unless the sizes multiply to the number of processes.
+
+        Args:
+            processes: The number of processes in the job.
+        """
         if self.total_size == processes:
             return
         asked = " x ".join(self._describe(axis) for axis in self._active(*AXES)) or "A ParallelismConfig of ones"

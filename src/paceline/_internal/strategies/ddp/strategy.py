@@ -38,11 +38,17 @@ class DistributedDataParallelKwargs(KwargsHandler):
     """Arguments of torch's `DistributedDataParallel`.
 
     Args:
-        gradient_as_bucket_view: Unless this is given, the fast path turns it on.
+        dim: The dimension along which inputs are split, for a model on several devices.
+        broadcast_buffers: Send rank 0's buffers to all ranks before each forward pass.
+        bucket_cap_mb: The size, in MiB, of the buckets in which gradients are averaged.
+        find_unused_parameters: Allow a forward pass to leave some trainable parameters unused.
+        check_reduction: An option that torch no longer uses.
+        gradient_as_bucket_view: Make gradients views of the buckets. Unless this is given, the fast path turns it on.
+        static_graph: Promise that every step uses the same parameters in the same order.
         comm_hook: Compress gradients before they are sent.
         comm_wrapper: Run that hook in fp16 or bf16.
         comm_state_option: Arguments of `PowerSGDState`.
-        shard_optimizer: The `Accelerator`'s argument of that name.
+        shard_optimizer: Shard the optimizers' state over the ranks, as the Accelerator's argument of that name does.
     """
 
     dim: int = 0
@@ -58,6 +64,11 @@ class DistributedDataParallelKwargs(KwargsHandler):
     shard_optimizer: bool | None = field(default=None, kw_only=True)
 
     def to_dict(self, ignore_keys: Sequence[str] = _HOOK_FIELDS) -> dict[str, Any]:
+        """The arguments for `DistributedDataParallel`.
+
+        Args:
+            ignore_keys: Fields to leave out. Default: those of the communication hook.
+        """
         ignored = {*ignore_keys, "shard_optimizer"}
         return {name: value for name, value in super().to_dict().items() if name not in ignored}
 
@@ -65,7 +76,11 @@ class DistributedDataParallelKwargs(KwargsHandler):
         self._hooks()
 
     def register_comm_hook(self, model: DistributedDataParallel) -> None:
-        """Install the chosen gradient compression on a wrapped model."""
+        """Install the chosen gradient compression.
+
+        Args:
+            model: A model that is wrapped in DDP.
+        """
         if self.compresses():
             register_torch_hook(model, *self._hooks(), self.comm_state_option)
 

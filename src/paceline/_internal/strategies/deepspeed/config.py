@@ -34,7 +34,11 @@ class HfDeepSpeedConfig:
             raise SettingError(f"zero_optimization.stage is {stage!r} ({self.source}), but it must be 0, 1, 2 or 3.")
 
     def find_config_node(self, ds_key_long: str) -> tuple[dict[str, Any] | None, str]:
-        """The dict that would hold a key, if it exists, and the key's last part."""
+        """The dict that would hold a key, if it exists, and the key's last part.
+
+        Args:
+            ds_key_long: A dotted key, such as `"zero_optimization.stage"`.
+        """
         *path, last = ds_key_long.split(".")
         node: Any = self.config
         for part in path:
@@ -42,10 +46,22 @@ class HfDeepSpeedConfig:
         return node if isinstance(node, dict) else None, last
 
     def get_value(self, ds_key_long: str, default: Any = None) -> Any:
+        """The value of a key.
+
+        Args:
+            ds_key_long: A dotted key, such as `"zero_optimization.stage"`.
+            default: What to return if the key is absent.
+        """
         node, key = self.find_config_node(ds_key_long)
         return default if node is None else node.get(key, default)
 
     def del_config_sub_tree(self, ds_key_long: str, must_exist: bool = False) -> None:
+        """Remove a key, with everything under it.
+
+        Args:
+            ds_key_long: A dotted key, such as `"zero_optimization.stage"`.
+            must_exist: Raise if the key is absent.
+        """
         node, key = self.find_config_node(ds_key_long)
         if node is not None and key in node:
             del node[key]
@@ -53,11 +69,19 @@ class HfDeepSpeedConfig:
             raise SettingError(f"DeepSpeed's config has no {ds_key_long} to delete.")
 
     def is_true(self, ds_key_long: str) -> bool:
-        """False also if the key is absent."""
+        """Whether the key is present and true.
+
+        Args:
+            ds_key_long: A dotted key, such as `"zero_optimization.stage"`.
+        """
         return bool(self.get_value(ds_key_long))
 
     def is_false(self, ds_key_long: str) -> bool:
-        """False also if the key is absent."""
+        """Whether the key is present and false.
+
+        Args:
+            ds_key_long: A dotted key, such as `"zero_optimization.stage"`.
+        """
         return not self.get_value(ds_key_long, True) and self.get_value(ds_key_long) is not None
 
     def is_zero2(self) -> bool:
@@ -95,7 +119,7 @@ def _read(given: Any) -> dict[str, Any]:
     name = f"DeepSpeed's config {given}" if is_file else "DeepSpeed's config"
     try:
         config = json.loads(Path(given).read_bytes() if is_file else _inline(str(given)), object_pairs_hook=_unique)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise SettingError(f"Cannot read {name}: {error}") from None
     if not isinstance(config, dict):
         raise SettingError(f'{name} must hold a JSON object, such as {{"zero_optimization": {{"stage": 2}}}}.')

@@ -18,7 +18,10 @@ _DEFAULT_CLIPPING = 1.0
 
 
 class DeepSpeedEngineWrapper:
-    """The engine clips and rescales as part of its step, so requests for either wait here until then.
+    """Drives one engine. It clips and rescales as part of its step, so requests for either wait here until then.
+
+    Args:
+        engine: What `deepspeed.initialize` returned.
 
     Attributes:
         clipping: The norm that the config clips to. If it gives none, and neither does the script, 1.0.
@@ -36,7 +39,13 @@ class DeepSpeedEngineWrapper:
         self._warnings = Warnings()
 
     def backward(self, loss: torch.Tensor, sync_gradients: bool = True, **kwargs: Any) -> None:
-        """`sync_gradients` says that a step follows. The loss is not divided by the accumulation count."""
+        """Run the engine's backward pass.
+
+        Args:
+            loss: The loss. It is not divided by the accumulation count here.
+            sync_gradients: Whether an optimizer step follows.
+            **kwargs: `retain_graph`.
+        """
         kwargs.pop("scale_wrt_gas", None)
         unknown = kwargs.keys() - {"retain_graph"}
         if unknown:
@@ -45,6 +54,11 @@ class DeepSpeedEngineWrapper:
         self.engine.backward(loss if self._factor == 1 else loss / self._factor, scale_wrt_gas=False, **kwargs)
 
     def expect_gradients(self, is_last: bool) -> None:
+        """Tell the engine that a backward pass is about to run.
+
+        Args:
+            is_last: Whether an optimizer step follows it.
+        """
         self.engine.set_gradient_accumulation_boundary(is_last)
         self.holds_gradients, self._is_complete = True, is_last
 
@@ -54,6 +68,11 @@ class DeepSpeedEngineWrapper:
         return None if norm is None else float(norm)
 
     def scale(self, factor: float) -> None:
+        """Multiply the gradients that have accumulated.
+
+        Args:
+            factor: The number to multiply by.
+        """
         optimizer = self.engine.optimizer
         if self._is_zero:
             self._factor *= factor
@@ -63,6 +82,12 @@ class DeepSpeedEngineWrapper:
             gradient.mul_(factor)
 
     def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
+        """Have the next step clip the gradients, and return their norm.
+
+        Args:
+            max_norm: The norm to clip to.
+            norm_type: Must be 2.
+        """
         if norm_type != 2:
             raise UnsupportedError(f"DeepSpeed clips by the 2-norm only, and norm_type is {norm_type}. Use FSDP.")
         self._script_clips = True

@@ -46,14 +46,33 @@ _FIELDS = {
 
 @dataclass
 class DeepSpeedPlugin:
-    """Options left out come from the launcher. docs/deepspeed.md describes each.
+    """Trains with DeepSpeed's ZeRO. Options left out come from the launcher.
 
     Args:
         hf_ds_config: DeepSpeed's own config: a path, a dict or an `HfDeepSpeedConfig`. The other options fill its
             `"auto"` values, and must agree with the rest.
+        gradient_accumulation_steps: Batches per optimizer step, on each rank. Default: the Accelerator's.
+        gradient_clipping: The norm that gradients are clipped to at each step. 0 turns clipping off.
+        zero_stage: What is sharded: nothing (0), the optimizer's state (1), also gradients (2), also weights (3).
+        is_train_batch_min: Of several loaders' batch sizes, give DeepSpeed the smallest instead of the largest.
+        offload_optimizer_device: Where the optimizer's state lives: `"none"`, `"cpu"` or `"nvme"`.
+        offload_param_device: The same for the weights, at stage 3.
+        offload_optimizer_nvme_path: The folder for optimizer state that is offloaded to `"nvme"`.
+        offload_param_nvme_path: The folder for weights that are offloaded to `"nvme"`.
+        zero3_init_flag: At stage 3, let transformers shard a model while it loads it. This is the default.
+        zero3_save_16bit_model: At stage 3, allow gathering the whole weights for `get_state_dict` and `save_model`.
+        transformer_moe_cls_names: Mixture-of-experts classes, separated by commas, that stage 3 gathers as a whole.
 
     Attributes:
         deepspeed_config: The config as a dict. It is read at `prepare`.
+
+    Example:
+        ```python
+        from paceline import DeepSpeedPlugin
+
+        plugin = DeepSpeedPlugin(zero_stage=2, offload_optimizer_device="cpu")
+        # Then: Accelerator(deepspeed_plugin=plugin)
+        ```
     """
 
     hf_ds_config: Any = None
@@ -137,21 +156,49 @@ class DeepSpeedPlugin:
         return view
 
     def get_value(self, ds_key_long: str, default: Any = None) -> Any:
+        """A value of the config.
+
+        Args:
+            ds_key_long: A dotted key, such as `"zero_optimization.stage"`.
+            default: What to return if the key is absent.
+        """
         return self.view().get_value(ds_key_long, default)
 
     def is_auto(self, ds_key_long: str) -> bool:
+        """Whether a value of the config is `"auto"`.
+
+        Args:
+            ds_key_long: A dotted key, such as `"zero_optimization.stage"`.
+        """
         return bool(self.get_value(ds_key_long) == AUTO)
 
     def source_of(self, key: str) -> str:
+        """Where a value of the config came from, for messages.
+
+        Args:
+            key: A dotted key, such as `"zero_optimization.stage"`.
+        """
         return self._sources.get(key) or str(self.hf_ds_config.source)
 
     def describe(self, key: str) -> str:
+        """A key with its value and its source, for messages.
+
+        Args:
+            key: A dotted key, such as `"zero_optimization.stage"`.
+        """
         return f"{key}={self.get_value(key)!r} ({self.source_of(key)})"
 
     def fill_match(
         self, ds_key_long: str, mismatches: list[str] | None = None, must_match: bool = True, **kwargs: Any
     ) -> None:
-        """Replace one `"auto"` by the keyword argument of its dotted name, or note in `mismatches` that they differ."""
+        """Replace one `"auto"` in the config, or note that a given value differs from the config's.
+
+        Args:
+            ds_key_long: A dotted key, such as `"zero_optimization.stage"`.
+            mismatches: A list that each difference is added to.
+            must_match: False to accept a given value that differs from the config's.
+            **kwargs: Values, by their dotted keys.
+        """
         value = self.get_value(ds_key_long)
         if value == AUTO:
             if ds_key_long not in kwargs:
@@ -168,7 +215,15 @@ class DeepSpeedPlugin:
         must_match: bool = True,
         **kwargs: Any,
     ) -> None:
-        """`fill_match` for every key, or for those of `config`, a part of the whole that stands under `prefix`."""
+        """Call `fill_match` for every key, and raise if any values differ.
+
+        Args:
+            prefix: The dotted key that `config` stands under, with a final dot.
+            mismatches: A list that each difference is added to.
+            config: A part of the config. Default: all of it.
+            must_match: False to accept a given value that differs from the config's.
+            **kwargs: Values, by their dotted keys.
+        """
         found = [] if mismatches is None else mismatches
         for key, _ in list(leaves(self.deepspeed_config if config is None else config, prefix)):
             self.fill_match(key, found, must_match, **kwargs)
@@ -183,11 +238,20 @@ class DeepSpeedPlugin:
         )
 
     def set_mixed_precision(self, mixed_precision: str | None) -> None:
-        """Turn `fp16` or `bf16` on in the config. `fp8` counts as `bf16`."""
+        """Turn a 16-bit precision on in the config.
+
+        Args:
+            mixed_precision: `"no"`, `"fp16"` or `"bf16"`. `"fp8"` counts as `"bf16"`.
+        """
         if mixed_precision not in (None, "no") or self.configured_precision() is None:
             self.follow_precision(MIXED_PRECISION.resolve(mixed_precision or "no"))
 
     def follow_precision(self, mode: Resolved[str]) -> None:
+        """Write an Accelerator's precision into the config, or raise if the config contradicts it.
+
+        Args:
+            mode: The precision, with the place where it was set.
+        """
         for name in ("fp16", "bf16"):
             key, wanted = f"{name}.enabled", mode.value == name or (mode.value, name) == ("fp8", "bf16")
             value = self.get_value(key)
@@ -224,7 +288,11 @@ class DeepSpeedPlugin:
 
     @contextmanager
     def zero3_init_context_manager(self, enable: bool = False) -> Iterator[None]:
-        """Load models whole inside a block, or sharded with `enable=True`."""
+        """Choose how transformers loads models inside a block.
+
+        Args:
+            enable: True to shard them while they load, False to load them whole.
+        """
         if enable and self.zero_stage != 3:
             raise UsageError(f"Models can be sharded while they load at stage 3 only, and this is {self.zero_stage}.")
         before, self.zero3_init_flag = self.zero3_init_flag, enable
@@ -236,7 +304,11 @@ class DeepSpeedPlugin:
             self.set_deepspeed_weakref()
 
     def set_moe_leaf_modules(self, model: nn.Module) -> None:
-        """Make stage 3 gather the mixture-of-experts classes whole, since processes use different experts."""
+        """Make stage 3 gather the mixture-of-experts classes whole, since ranks use different experts.
+
+        Args:
+            model: The model that has those classes.
+        """
         names = self.transformer_moe_cls_names.split(",") if self.transformer_moe_cls_names else []
         classes = {name: get_module_class_from_name(model, name) for name in names}
         for name in (name for name, kind in classes.items() if kind is None):

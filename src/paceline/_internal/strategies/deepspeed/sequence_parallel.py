@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.transformers_private.model import attn_implementation
 from paceline._internal.strategies.parallelism_config import DeepSpeedSequenceParallelConfig, ParallelismConfig
 
 _RECURRENT_LAYERS = ("linear_attention", "mamba", "conv", "recurrent")
@@ -39,7 +40,7 @@ def split_attention(model: nn.Module, layout: ParallelismConfig, batch_size: int
         raise SettingError(f"sp_size={layout.sp_size} does not divide sp_seq_length={length}. Pad the sequences.")
     return _ulysses().UlyssesSPAttentionHF.register_with_transformers(
         model_name_or_path=model,
-        core_attn_implementation=options.sp_attn_implementation or config._attn_implementation,
+        core_attn_implementation=options.sp_attn_implementation or attn_implementation(config),
         sequence_parallel_size=layout.sp_size,
         micro_batch_size=batch_size,
         seq_length=length,
@@ -65,7 +66,7 @@ class SequenceLoader:
     def __iter__(self) -> Iterator[Any]:
         groups = self._groups
         parts = _ulysses().UlyssesSPDataLoaderAdapter(
-            _OnePass(map(_with_positions, self.loader)),
+            _OneIteration(map(_with_positions, self.loader)),
             sp_rank=groups.get_sequence_parallel_rank(),
             sp_group=groups.get_sequence_parallel_group(),
             sp_world_size=groups.get_sequence_parallel_world_size(),
@@ -75,8 +76,8 @@ class SequenceLoader:
             yield {name: each.to(self._device) if torch.is_tensor(each) else each for name, each in batch.items()}
 
 
-class _OnePass:
-    """The adapter starts the next pass as soon as one ends, before anyone has set its epoch."""
+class _OneIteration:
+    """The adapter starts the next iteration as soon as one ends, before anyone has set its epoch."""
 
     def __init__(self, batches: Iterator[Any]) -> None:
         self._batches = batches

@@ -14,9 +14,10 @@ from torch.distributed.tensor.experimental import context_parallel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.torch_private.context_parallel import prepare_ring_attention
+from paceline._internal.core.transformers_private.model import attn_implementation
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.distributed.mesh import Mesh
-from paceline._internal.strategies.fsdp.ring_attention import prepare_ring_attention
 
 _IGNORED_LABEL = -100
 _RING_KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
@@ -36,7 +37,7 @@ def split_sequences(
     first, dim = next(iter(dims_of.items()))
     positions = torch.arange(first.shape[dim], device=first.device)
     for buffer in dims_of:
-        # torch resizes each in place, which would spoil other views of its memory, such as the data set.
+        # torch resizes each in place, which would spoil other views of its memory, such as the dataset.
         buffer.data = buffer.detach().clone(memory_format=torch.contiguous_format)
     prepare_ring_attention(method)
     with ExitStack() as stack:
@@ -115,7 +116,7 @@ class _CausalModel:
     def _check_attention(self) -> None:
         config: Any = self._model.config
         config = config.get_text_config()
-        kind = getattr(config, "_attn_implementation", "sdpa")
+        kind = attn_implementation(config)
         if kind != "sdpa":
             raise SettingError(f"Context parallelism needs attn_implementation='sdpa', and the model has {kind!r}.")
         kinds = set(getattr(config, "layer_types", None) or ()) or {"full_attention"}

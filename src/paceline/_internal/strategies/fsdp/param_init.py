@@ -8,30 +8,28 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import distribute_tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._internal.core.errors import CollectiveError, SettingError
+from paceline._internal.core.torch_private.dtensor import is_dtensor, local_tensor
 from paceline._internal.runtime.distributed.group import Group
 
 # From each parameter that sharding replaced to its shard, for as long as anything holds the old one.
 _successors: Any = WeakIdKeyDictionary()
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """This process's memory of a tensor."""
-    detached = tensor.detach()
-    return detached.to_local() if isinstance(detached, DTensor) else tensor
+local_part = local_tensor
 
 
 def laid_out_like(whole: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """This process's share of a tensor that every process has."""
-    if not isinstance(model, DTensor):
+    """This process's shard of a tensor that every process has."""
+    if not is_dtensor(model):
         return whole.to(model.device)
-    share = distribute_tensor(whole.detach(), model.device_mesh, model.placements, src_data_rank=None)
-    # A share may be a view, which would keep the whole alive.
-    return share.to(model.device, copy=True)
+    shard = distribute_tensor(whole.detach(), model.device_mesh, model.placements, src_data_rank=None)
+    # A shard may be a view, which would keep the whole alive.
+    return shard.to(model.device, copy=True)
 
 
 def anywhere(condition: bool, group: Group) -> bool:
@@ -79,7 +77,7 @@ class Weights:
             self._initialise(module)
         for name, parameter in list(module.named_parameters(recurse=False)):
             names = self._names_of.get(self._paths.get(module, "") + name)
-            if names is None or names[0] in self._filled or isinstance(parameter, DTensor):
+            if names is None or names[0] in self._filled or is_dtensor(parameter):
                 continue
             if self._widens and parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16):
                 parameter.data = parameter.data.float()
@@ -90,7 +88,7 @@ class Weights:
             for each in names:
                 setattr(*slot_of(self._model, each), arrived)
         for name, buffer in list(module.named_buffers(recurse=False)):
-            if not isinstance(buffer, DTensor):
+            if not is_dtensor(buffer):
                 setattr(module, name, self._arrive(buffer, self._paths.get(module, "") + name))
 
     def free_replaced(self, modules: Iterable[nn.Module]) -> None:
@@ -98,7 +96,7 @@ class Weights:
         for module in modules:
             for name, _ in module.named_parameters(recurse=False):
                 names = self._names_of.get(self._paths.get(module, "") + name, ())
-                if names and all(isinstance(getattr(*slot_of(self._model, each)), DTensor) for each in names):
+                if names and all(is_dtensor(getattr(*slot_of(self._model, each))) for each in names):
                     old = self._originals[names[0]]
                     if type(old) is nn.Parameter:
                         old.data, old.grad = old.new_empty(0), None

@@ -26,9 +26,42 @@ _announced = False
 
 @dataclass
 class FullyShardedDataParallelPlugin:
-    """Options left out come from the launcher's `--fsdp_*` settings. docs/sharding.md describes each.
+    """Shards a model's weights, gradients and optimizer state over the ranks, with FSDP2.
 
-    The fields are read at `prepare`. After construction they hold FSDP2's values, and `fsdp_version` is 2.
+    Options left out come from the launcher's `--fsdp_*` settings. The fields are read at `prepare`. Values of FSDP's
+    version 1 are translated, so after construction the fields hold FSDP2's values, and `fsdp_version` is 2.
+
+    Args:
+        fsdp_version: 1 or 2. Both run on FSDP2. With 2, `state_dict_type` is `SHARDED_STATE_DICT` by default.
+        sharding_strategy: Version 1's choice, such as `FULL_SHARD`, `SHARD_GRAD_OP` or `HYBRID_SHARD`.
+        reshard_after_forward: Free a unit's whole weights after its forward pass, and gather them again for backward.
+        backward_prefetch: Version 1's option. FSDP2 always prefetches in the backward pass.
+        mixed_precision_policy: A precision's name, a dict or torch's policy. Default: the Accelerator's precision.
+        auto_wrap_policy: Chooses the FSDP units: `TRANSFORMER_BASED_WRAP`, `SIZE_BASED_WRAP`, `NO_WRAP` or a function.
+        cpu_offload: Keep the shards, their gradients and the optimizer's state on the CPU.
+        ignored_modules: Modules whose weights stay whole on every rank, or a regular expression for their names.
+        state_dict_type: What `save_fsdp_model` and Trainer write: `FULL_STATE_DICT` or `SHARDED_STATE_DICT`.
+        state_dict_config: torch's config for that type. With `rank0_only=False`, `get_state_dict` gives every rank
+            the whole weights.
+        optim_state_dict_config: torch's config for the optimizer's state dict of that type.
+        limit_all_gathers: Version 1's option. FSDP2 always limits them.
+        use_orig_params: Version 1's option. FSDP2 always keeps each parameter separate.
+        param_init_fn: Gives values to a module that is on the meta device.
+        sync_module_states: False lets each rank shard its own weights instead of rank 0's.
+        forward_prefetch: Gather the next unit's weights while the current unit computes.
+        activation_checkpointing: Recompute each unit's activations in the backward pass.
+        activation_checkpointing_offload: Also keep the units' saved inputs on the CPU.
+        cpu_ram_efficient_loading: Let transformers load the weights on one rank only.
+        transformer_cls_names_to_wrap: The classes whose instances become units. Default: those that the model names.
+        min_num_params: The smallest number of weights in a unit, under `SIZE_BASED_WRAP`.
+
+    Example:
+        ```python
+        from paceline import FullyShardedDataParallelPlugin
+
+        plugin = FullyShardedDataParallelPlugin(auto_wrap_policy="SIZE_BASED_WRAP", min_num_params=1_000_000)
+        # Then: Accelerator(fsdp_plugin=plugin)
+        ```
     """
 
     fsdp_version: int | None = None
@@ -107,10 +140,19 @@ class FullyShardedDataParallelPlugin:
         self.validate_mixed_precision_policy()
 
     def set_auto_wrap_policy(self, model: nn.Module) -> None:
-        """Replace the name of a wrap policy by a function for this model."""
+        """Replace the name of a wrap policy by a function.
+
+        Args:
+            model: The model whose units the function is to choose.
+        """
         self.auto_wrap_policy = self.policy_for(model)
 
     def policy_for(self, model: nn.Module) -> Any:
+        """The wrap policy as a function, or None if the whole model is one unit.
+
+        Args:
+            model: The model whose units the function is to choose.
+        """
         return wrap_policy(model, self.auto_wrap_policy, self.transformer_cls_names_to_wrap, self.min_num_params)
 
     def set_cpu_offload(self) -> None:
@@ -128,9 +170,11 @@ class FullyShardedDataParallelPlugin:
         self.set_cpu_offload()
 
     def set_mixed_precision(self, mixed_precision: Any, buffer_autocast: bool = False, override: bool = False) -> None:
-        """Gather weights in this precision, a name or a dtype. Gradients are averaged in fp32, and buffers not cast.
+        """Gather weights in a lower precision. Gradients are still averaged in fp32.
 
         Args:
+            mixed_precision: A name such as `"bf16"`, or a dtype.
+            buffer_autocast: Version 1's option. FSDP2 leaves buffers as they are.
             override: Replace a policy that is already there.
         """
         from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -142,7 +186,11 @@ class FullyShardedDataParallelPlugin:
             self.mixed_precision_policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
 
     def follow_precision(self, dtype: torch.dtype | None) -> None:
-        """Take an Accelerator's precision, unless the user gave a policy."""
+        """Take an Accelerator's precision, unless the user gave a policy.
+
+        Args:
+            dtype: The dtype that the Accelerator computes in, or None for full precision.
+        """
         if self.mixed_precision_policy is self._implied_policy:
             self.mixed_precision_policy = None
         if self.mixed_precision_policy is None and dtype is not None:
@@ -165,7 +213,11 @@ class FullyShardedDataParallelPlugin:
             raise SettingError(f"mixed_precision_policy is {policy!r}. Pass a name, a dict or a MixedPrecisionPolicy.")
 
     def set_state_dict_type(self, state_dict_type: Any = None) -> None:
-        """Choose what `save_fsdp_model` and Trainer write: one whole file, or a shard per process."""
+        """Choose what `save_fsdp_model` and Trainer write: one whole file, or a shard per rank.
+
+        Args:
+            state_dict_type: `FULL_STATE_DICT` or `SHARDED_STATE_DICT`. Default: the plugin's field.
+        """
         from torch.distributed import fsdp
 
         name = settings.STATE_DICT_TYPE.resolve(state_dict_type or self.state_dict_type).value or "FULL_STATE_DICT"

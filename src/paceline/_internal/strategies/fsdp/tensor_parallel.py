@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from paceline._internal.core.errors import SettingError, UnsupportedError, suggestion
+from paceline._internal.core.torch_private.dtensor import is_dtensor
+from paceline._internal.core.transformers_private.model import tp_plan
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.distributed.mesh import Mesh
 from paceline._internal.strategies.fsdp.param_init import names_by_parameter, slot_of
@@ -45,7 +47,7 @@ class TensorPlan:
         self._styles: dict[nn.Module, Any] = {}
         self._ties: dict[nn.Module, str] = {}
         self._shards: dict[str, torch.Tensor] = {}
-        if self._size == 1 or any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+        if self._size == 1 or any(map(is_dtensor, model.parameters())):
             return
         if config.plan:
             self._match(model, config.plan, must_match=True)
@@ -133,7 +135,7 @@ class TensorPlan:
 
 def _own_plan(model: nn.Module) -> tuple[nn.Module, Mapping[str, Any]]:
     for module in model.modules():
-        plan = vars(module).get("_tp_plan") or getattr(type(module), "_tp_plan", None)
+        plan = tp_plan(module)
         if plan:
             return module, plan
     raise SettingError(

@@ -12,12 +12,18 @@ from torch import nn
 
 from paceline._internal.core.errors import SettingError, suggestion
 from paceline._internal.core.settings.fsdp import AUTO_WRAP_POLICY, class_names
+from paceline._internal.core.transformers_private.model import no_split_modules
 
 _DEFAULT_UNIT_SIZE = 100_000_000
 
 
 def get_module_class_from_name(module: nn.Module, name: str) -> type[nn.Module] | None:
-    """The class of that name, if the module or any module inside it has it."""
+    """The class of that name, if the module or any module inside it is an instance of it.
+
+    Args:
+        module: The model to search.
+        name: The name of a class, such as `"LlamaDecoderLayer"`.
+    """
     kinds = (kind for each in module.modules() for kind in type(each).__mro__)
     return next((kind for kind in kinds if kind.__name__ == name), None)
 
@@ -25,9 +31,11 @@ def get_module_class_from_name(module: nn.Module, name: str) -> type[nn.Module] 
 def get_parameters_from_modules(
     modules: Iterable[nn.Module] | str | None, model: nn.Module, device: torch.device | None
 ) -> set[nn.Parameter]:
-    """The parameters of some modules, given as objects or as a regular expression for their whole names in `model`.
+    """The parameters of some modules.
 
     Args:
+        modules: The modules, or a regular expression that matches their whole names in `model`.
+        model: The model that holds them.
         device: Where to move those modules, if anywhere.
     """
     if isinstance(modules, str):
@@ -107,5 +115,5 @@ def _named_classes(model: nn.Module, names: Sequence[str]) -> set[type[nn.Module
 
 
 def _declared_classes(model: nn.Module) -> set[type[nn.Module]]:
-    names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    names = {name for module in model.modules() for name in no_split_modules(module)}
     return {type(module) for module in model.modules() if type(module).__name__ in names}

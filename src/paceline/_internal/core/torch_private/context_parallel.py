@@ -11,6 +11,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import context_parallel
 
+from paceline._internal.core.torch_private.dtensor import is_dtensor
+
 _SEQUENCE = 2
 
 
@@ -32,11 +34,11 @@ def _internals() -> Any:
 def _on_the_ring(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[DTensor, ...]:
     named = dict(zip((each.name for each in operation._schema.arguments), args, strict=False)) | kwargs
     query = named["query"]
-    local = {name: value.to_local() if isinstance(value, DTensor) else value for name, value in named.items()}
-    channel, internals = query.device_mesh.get_group(), _internals()
+    local = {name: value.to_local() if is_dtensor(value) else value for name, value in named.items()}
+    group, internals = query.device_mesh.get_group(), _internals()
     if "grad_out" in local:
         ring = functools.partial(internals._templated_ring_attention_backward, grad_out_name="grad_out")
     else:
         ring = internals._templated_ring_attention
-    results = ring(channel, _SEQUENCE, operation, **local)
+    results = ring(group, _SEQUENCE, operation, **local)
     return tuple(DTensor.from_local(each, query.device_mesh, query.placements, run_check=False) for each in results)
