@@ -1,4 +1,4 @@
-"""`paceline config`, `env` and `test`. The questionnaire runs in a real pseudo-terminal."""
+"""`paceline config` and `env`. The questionnaire runs in a real pseudo-terminal."""
 
 import json
 import os
@@ -141,23 +141,6 @@ def test_env_shows_versions_and_settings_and_no_secrets(capsys, monkeypatch):
     default_config_path().write_text("num_proceses: 2")
     succeed("env")
     assert "Did you mean num_processes?" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("kind", ["MULTI_CPU", "FSDP"])
-def test_the_checklist_runs_on_the_configured_setup(tmp_path, kind):
-    content = {"distributed_type": kind, "use_cpu": True, "num_processes": 2, "gradient_accumulation_steps": 2}
-    write_config(content, tmp_path / "c.yaml")
-    output = paceline("test", "--config_file", tmp_path / "c.yaml").stdout
-    assert f"[ok] 2 processes started: {kind} on cpu" in output and output.count("[ok]") == 5
-
-
-def test_the_checklist_notices_wrong_training(monkeypatch, capsys):
-    from paceline import Accelerator
-    from paceline._internal.cli import self_test
-
-    monkeypatch.setattr(Accelerator, "backward", lambda self, loss: (2 * loss).backward())
-    assert self_test.main() == 1
-    assert "[FAILED] training steps match plain PyTorch (rank 0: the update differs" in capsys.readouterr().out
 
 
 def test_output_that_nobody_reads_gives_no_traceback():

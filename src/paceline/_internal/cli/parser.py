@@ -54,15 +54,27 @@ class LaunchParser(Parser):
         return flag + equals + value, not equals and actions[flag].nargs != 0
 
 
-def add_settings(parser: argparse.ArgumentParser, settings: Iterable[Setting[Any]], last_topic: str) -> dict[str, Any]:
-    """Add flags, and return their groups by topic. Values stay text here, and are read when a setting is resolved."""
+def add_flag(parser: argparse.ArgumentParser, name: str, help: str, *aliases: str, **options: Any) -> None:
+    """Add a flag that can be written with underscores or with hyphens."""
+    parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}", *aliases]), help=help, **options)
+
+
+def add_setting(parser: argparse.ArgumentParser, setting: Setting[Any]) -> None:
+    add_flag(parser, setting.name, setting.help.replace("%", "%%"), *setting.aliases, **_options_of(setting))
+
+
+def _options_of(setting: Setting[Any]) -> dict[str, Any]:
+    """Values stay text here, and are read when a setting is resolved."""
+    if setting.switch:
+        return {"action": "store_true", "default": None}
+    return {"action": "append" if setting in platforms.REPEATABLE else "store", "metavar": "VALUE"}
+
+
+def add_settings(parser: argparse.ArgumentParser, settings: Iterable[Setting[Any]], last_topic: str) -> None:
+    """Add the flags of `paceline launch`, grouped by topic. `LaunchParser` reads hyphens in them itself."""
     flags = [setting for setting in settings if setting.flag]
     topics = dict.fromkeys([*_FIRST_TOPICS, *(each.topic for each in flags if each.topic != last_topic), last_topic])
     groups = {topic: parser.add_argument_group(topic) for topic in topics}
     for setting in flags:
-        kind: dict[str, Any] = {"action": "store_true"} if setting.switch else {"metavar": "VALUE"}
-        if setting in platforms.REPEATABLE:
-            kind["action"] = "append"
         names = (f"--{setting.name}", *setting.aliases)
-        groups[setting.topic].add_argument(*names, default=None, help=setting.help.replace("%", "%%"), **kind)
-    return groups
+        groups[setting.topic].add_argument(*names, help=setting.help.replace("%", "%%"), **_options_of(setting))

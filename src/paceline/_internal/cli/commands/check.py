@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from paceline._internal.cli.parser import add_setting
 from paceline._internal.core.errors import SettingError, UsageError
 from paceline._internal.core.settings import training
 from paceline._internal.core.settings.launching import CONFIG_FILE, MODULE
@@ -37,9 +38,7 @@ def register(subparsers: Any) -> None:
         help="The gap allowed, as a part of how far the weights moved. Default: 0.001, or 0.05 in mixed precision.",
     )
     for setting in _PASSED_ON:
-        names = dict.fromkeys([f"--{setting.name}", f"--{setting.name.replace('_', '-')}", *setting.aliases])
-        kind = {"action": "store_true"} if setting.switch else {"metavar": "VALUE"}
-        parser.add_argument(*names, help=setting.help, **kind)
+        add_setting(parser, setting)
     parser.add_argument("script", help="The script, or with -m the module.")
     parser.add_argument("script_args", nargs=argparse.REMAINDER, help="Passed on untouched.")
     parser.set_defaults(func=run)

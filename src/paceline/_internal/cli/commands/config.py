@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from paceline._internal.cli.parser import add_flag, add_setting
 from paceline._internal.core.errors import SettingError, UsageError
 from paceline._internal.core.settings.training import MIXED_PRECISION
 
@@ -17,14 +18,14 @@ def register(subparsers: Any) -> None:
     parser = subparsers.add_parser("config", help=summary, description=summary)
     parser.set_defaults(func=_ask, config_file=None)
     actions = parser.add_subparsers(title="without questions", metavar="")
-    default = actions.add_parser("default", help="Write a file that uses all of this machine's accelerators.")
-    default.add_argument("--mixed_precision", "--mixed-precision", metavar="VALUE", help=MIXED_PRECISION.help)
+    default = actions.add_parser("default", help="Write a file that uses all of this node's accelerators.")
+    add_setting(default, MIXED_PRECISION)
     default.set_defaults(func=_write_default)
     update = actions.add_parser("update", help="Rewrite a file with today's keys, and keep its values.")
     update.set_defaults(func=_update)
     for each in (parser, default, update):
         where = "The file. Default: accelerate/default_config.yaml under HF_HOME."
-        each.add_argument("--config_file", "--config-file", metavar="PATH", default=argparse.SUPPRESS, help=where)
+        add_flag(each, "config_file", where, metavar="PATH", default=argparse.SUPPRESS)
 
 
 def _path(args: argparse.Namespace) -> Path:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import os
 import platform
 import re
@@ -11,14 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from paceline import __version__
+from paceline._internal.cli.parser import add_flag
+from paceline._internal.cli.system import package_versions
 from paceline._internal.compat import site_switch
 from paceline._internal.compat.paths import INTERFACE_VERSION
 from paceline._internal.core.errors import SettingError
 
-_PACKAGES = (
-    *("torch", "numpy", "safetensors", "accelerate", "transformers", "peft", "trl", "diffusers", "datasets"),
-    *("deepspeed", "torchao", "torchdata", "bitsandbytes", "transformer_engine"),
-)
 _RELEVANT_VARIABLE = re.compile(
     r"(ACCELERATE|PACELINE|FSDP|PARALLELISM_CONFIG|NCCL|GLOO|TORCH|PYTORCH|OMP|MKL)_.*|\w+_VISIBLE_DEVICES"
     r"|(LOCAL_)?(RANK|WORLD_SIZE)"
@@ -31,7 +28,7 @@ _REFUSED_VALUE = re.compile(r" is .* \(from ")
 def register(subparsers: Any) -> None:
     summary = "Print what a bug report needs: versions, hardware and settings, without secrets."
     parser = subparsers.add_parser("env", help=summary, description=summary)
-    parser.add_argument("--config_file", "--config-file", metavar="PATH", help="Default: default_config.yaml.")
+    add_flag(parser, "config_file", "Default: default_config.yaml.", metavar="PATH")
     parser.set_defaults(func=run)
 
 
@@ -40,17 +37,10 @@ def run(args: argparse.Namespace) -> None:
     print(f"Paceline: {__version__}, with the interface of Accelerate {INTERFACE_VERSION}; drop-in {drop_in}")
     print(f"Python: {platform.python_version()} on {platform.platform()}")
     variables = [_show(name, value) for name, value in sorted(os.environ.items()) if _RELEVANT_VARIABLE.fullmatch(name)]
-    sections = {"Packages": _packages(), "Hardware": _hardware(), "Config file": _config(args.config_file)}
+    packages = (f"{name} {version}" for name, version in package_versions().items())
+    sections = {"Packages": packages, "Hardware": _hardware(), "Config file": _config(args.config_file)}
     for title, lines in (sections | {"Variables": iter(variables or ["none"])}).items():
         print(f"{title}:", *lines, sep="\n  ")
-
-
-def _packages() -> Iterator[str]:
-    for name in _PACKAGES:
-        try:
-            yield f"{name} {importlib.metadata.version(name)}"
-        except importlib.metadata.PackageNotFoundError:
-            continue
 
 
 def _hardware() -> Iterator[str]:

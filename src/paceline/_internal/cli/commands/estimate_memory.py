@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from paceline._internal.cli.parser import add_flag
+
 _DEFAULT_DTYPES = ("float32", "float16", "int8", "int4")
 _NOTES = """Activations and the key-value cache come on top. Training is with Adam, and in 16 bits with mixed precision.
 With int8 and int4 the linear layers are quantised, and the rest is in float16."""
@@ -16,16 +18,9 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "model_name", metavar="MODEL", help="A name on the Hugging Face Hub, a folder or a config.json."
     )
-    parser.add_argument(
-        "--library_name", "--library-name", choices=("timm", "transformers"), help="Default: what the config says."
-    )
+    add_flag(parser, "library_name", "Default: what the config says.", choices=("timm", "transformers"))
     parser.add_argument("--dtypes", nargs="+", choices=(*_DEFAULT_DTYPES, "bfloat16"), default=_DEFAULT_DTYPES)
-    parser.add_argument(
-        "--trust_remote_code",
-        "--trust-remote-code",
-        action="store_true",
-        help="Run the modelling code in the model's repository, on this machine.",
-    )
+    add_flag(parser, "trust_remote_code", "Run the modelling code in the model's repository.", action="store_true")
     parser.set_defaults(func=run)
 
 

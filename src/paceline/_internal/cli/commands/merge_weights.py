@@ -5,17 +5,16 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from paceline._internal.cli.parser import add_flag
+
 
 def register(subparsers: Any) -> None:
-    summary = "Join the weights of a sharded checkpoint into one file. They must fit in this machine's memory."
+    summary = "Join the weights of a sharded checkpoint into one file. They must fit in this node's memory."
     parser = subparsers.add_parser("merge-weights", help=summary, description=summary)
     parser.add_argument("checkpoint_directory", help="A folder of shards, or the checkpoint that holds it.")
     parser.add_argument("output_path", help="The folder for model.safetensors.")
-    for flag, text in (
-        ("unsafe_serialization", "Write pytorch_model.bin instead."),
-        ("remove_checkpoint_dir", "Delete the folder of shards afterwards."),
-    ):
-        parser.add_argument(f"--{flag}", f"--{flag.replace('_', '-')}", action="store_true", help=text)
+    add_flag(parser, "unsafe_serialization", "Write pytorch_model.bin instead.", action="store_true")
+    add_flag(parser, "remove_checkpoint_dir", "Delete the folder of shards afterwards.", action="store_true")
     parser.set_defaults(func=run)
 
 

@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from paceline._internal.cli.parser import add_flag
 from paceline._internal.core.config_file import ConfigFile, load_config_from_file, write_config
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings import fsdp
@@ -16,8 +17,8 @@ _WITHOUT_EFFECT = (fsdp.BACKWARD_PREFETCH, fsdp.BACKWARD_PREFETCH_POLICY, fsdp.U
 def register(subparsers: Any) -> None:
     summary = "Rewrite a config file's FSDP settings from version 1 to version 2. The run stays the same."
     parser = subparsers.add_parser("to-fsdp2", help=summary, description=summary)
-    parser.add_argument("--config_file", "--config-file", required=True, help="The file to convert.")
-    parser.add_argument("--output_file", "--output-file", help="Where to write. Default: over the config file.")
+    add_flag(parser, "config_file", "The file to convert.", required=True)
+    add_flag(parser, "output_file", "Where to write. Default: over the config file.")
     parser.add_argument("--overwrite", action="store_true", help="Replace a file that exists.")
     parser.set_defaults(func=run)
 
@@ -53,11 +54,11 @@ def convert(config: ConfigFile) -> dict[str, Any]:
 
 def _layout(config: ConfigFile, strategy: str) -> dict[str, int]:
     """Version 2 says with sizes what these strategies said."""
-    processes = config.content.get("num_processes")
-    copies = processes if strategy == "NO_SHARD" else config.content.get("num_machines", 1)
-    if not processes or processes % copies:
+    ranks = config.content.get("num_processes")
+    copies = ranks if strategy == "NO_SHARD" else config.content.get("num_machines", 1)
+    if not ranks or ranks % copies:
         raise SettingError(
             f"{config.path} has {strategy}, which becomes sizes in parallelism_config. "
             "Give it a num_processes that is a multiple of num_machines."
         )
-    return {"parallelism_config_dp_replicate_size": copies, "parallelism_config_dp_shard_size": processes // copies}
+    return {"parallelism_config_dp_replicate_size": copies, "parallelism_config_dp_shard_size": ranks // copies}

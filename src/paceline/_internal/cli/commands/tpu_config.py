@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import shlex
 from pathlib import Path
 from typing import Any
 
+from paceline._internal.cli.parser import add_flag
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings import platforms
 
@@ -15,15 +17,12 @@ def register(subparsers: Any) -> None:
     summary = "Run set-up commands on every worker of a TPU pod, through gcloud."
     parser = subparsers.add_parser("tpu-config", help=summary, description=summary)
     parser.set_defaults(func=_configure)
-
-    def add(name: str, help: str, **options: Any) -> None:
-        parser.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), help=help, **options)
-
+    add = functools.partial(add_flag, parser)
     add("config_file", "Gives what the flags do not. Default: default_config.yaml, if any.", metavar="PATH")
     add("tpu_name", platforms.TPU_NAME.help, metavar="NAME")
     add("tpu_zone", platforms.TPU_ZONE.help, metavar="ZONE")
     add("command", "A line for the workers' shell, or a program and its arguments.", action="append", nargs="+")
-    add("command_file", "A shell script on this machine. It runs before any --command.", metavar="PATH")
+    add("command_file", "A shell script on this computer. It runs before any --command.", metavar="PATH")
     add("install_paceline", "First install Paceline from this URL, or path on the workers.", metavar="SOURCE")
     add("use_alpha", "Use `gcloud alpha`.", action="store_true")
     add("debug", "Print the gcloud command, and stop.", action="store_true")
@@ -65,4 +64,4 @@ def _read(path: str) -> str:
     try:
         return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise SettingError(f"Cannot read command_file {path}: {error}. Name a text file on this machine.") from None
+        raise SettingError(f"Cannot read command_file {path}: {error}. Name a text file on this computer.") from None

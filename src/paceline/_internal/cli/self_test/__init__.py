@@ -1,0 +1,1 @@
+"""The checks of `paceline test`. `report` runs in the launcher, and `worker` in each rank."""
