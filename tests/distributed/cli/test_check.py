@@ -48,12 +48,12 @@ def script(folder, divides=True, shuffle=False, dropout=0.0, decay=1.0, seeds=Tr
 
 EVERYTHING = {"divides": False, "shuffle": True, "dropout": 0.3, "decay": 0.5}
 SCRIPTS = {
-    "agree on 1 and 2 processes for 4 steps": {},
+    "agree on 1 and 2 ranks for 4 steps": {},
     "weights agree": EVERYTHING | {"global_batch_size": 12},
     "agree": EVERYTHING | {"global_batch_size": 12, "attention": True},
-    "at step 1.*batch size. The step has 4 samples on 1 process, and 8 on 2": EVERYTHING,
+    "at step 1.*batch size. The step has 4 samples on 1 rank, and 8 on 2": EVERYTHING,
     "at step 1.*cause: order": {"shuffle": True},
-    "at step 2.*learning rate. It is 0.005 on 1 process, and 0.0025 on 2": {"decay": 0.5},
+    "at step 2.*learning rate. It is 0.005 on 1 rank, and 0.0025 on 2": {"decay": 0.5},
     "at step 1.*cause: dropout": {"dropout": 0.3},
     "before step 1.*no seed": {"seeds": False},
 }

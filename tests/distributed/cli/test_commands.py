@@ -56,10 +56,10 @@ def test_the_questionnaire_for_a_mesh_on_a_cluster_asks_again_after_a_bad_answer
         [
             ("Where will jobs run?", "moon"),
             ("must be one of here", "cluster"),
-            ("How many machines?", "two"),
+            ("How many nodes?", "two"),
             ("must be a whole number", "2"),
             ("srun", ""),
-            ("machine 0?", "node1"),
+            ("node 0?", "node1"),
             ("port?", ""),
             ("same file?", "n"),
             ("number, from 0?", "1"),

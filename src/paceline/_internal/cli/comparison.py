@@ -16,7 +16,7 @@ _TOLERANCES = {"no": 1e-3}
 _TOLERANCE_IN_LOW_PRECISION = 5e-2
 # Adam makes a full-sized update out of a gradient that is only rounding noise, such as that of an attention key's bias.
 _NOISE_LEVEL = 1e-4
-_CURE = "Pass Accelerator(global_batch_size=N), or --global_batch_size N."
+_FIX = "Pass Accelerator(global_batch_size=N), or --global_batch_size N."
 
 
 class Verdict(NamedTuple):
@@ -51,11 +51,11 @@ def compare(one: list[Record], two: list[Record], tolerance: float | None) -> Ve
             return Verdict(False, f"The weights first differ at step {step}, by {gap:.1%} of their movement.\n{cause}")
         largest = max(largest, gap)
     if len(one) != len(two):
-        counts = f"{len(one) - 1} steps on 1 process, and {len(two) - 1} on 2"
-        return Verdict(False, f"The weights differ at the end: the script takes {counts}.\n{_CURE}")
+        counts = f"{len(one) - 1} steps on 1 rank, and {len(two) - 1} on 2"
+        return Verdict(False, f"The weights differ at the end: the script takes {counts}.\n{_FIX}")
     return Verdict(
         True,
-        f"The weights agree on 1 and 2 processes for {len(one) - 1} steps, within {largest:.0e} of their movement.",
+        f"The weights agree on 1 and 2 ranks for {len(one) - 1} steps, within {largest:.0e} of their movement.",
     )
 
 
@@ -80,24 +80,26 @@ def _relative_gap(start: Record, first: Record, second: Record, is_noise: Record
 def _cause(first: Record, second: Record, uses_global_batch: bool) -> str:
     sizes = len(first["samples"]), len(second["samples"])
     if any(weight.isnan().any() for weight in first["weights"].values()):
-        cause = "training diverged. The weights are NaN on 1 process too."
+        cause = "training diverged. The weights are NaN on 1 rank too."
     elif sizes[0] != sizes[1]:
-        cause = f"batch size. The step has {sizes[0]} samples on 1 process, and {sizes[1]} on 2. {_CURE}"
+        cause = f"batch size. The step has {sizes[0]} samples on 1 rank, and {sizes[1]} on 2. {_FIX}"
     elif first["samples"] != second["samples"]:
-        cure = "Seed the data set's own randomness." if uses_global_batch else _CURE
-        cause = f"order. The step has other samples on 2 processes, or they are augmented differently. {cure}"
+        fix = "Seed the dataset's own randomness." if uses_global_batch else _FIX
+        cause = f"order. The step has other samples on 2 ranks, or they are augmented differently. {fix}"
     elif not all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(first["rates"], second["rates"], strict=False)):
-        cure = (
-            "Make it independent of the processes." if uses_global_batch else 'Pass Accelerator(scheduler_unit="step").'
+        fix = (
+            "Make it independent of the number of ranks."
+            if uses_global_batch
+            else 'Pass Accelerator(scheduler_unit="step").'
         )
-        cause = f"learning rate. It is {first['rates'][0]:g} on 1 process, and {second['rates'][0]:g} on 2. {cure}"
+        cause = f"learning rate. It is {first['rates'][0]:g} on 1 rank, and {second['rates'][0]:g} on 2. {fix}"
     elif first["has_dropout"] and not uses_global_batch:
-        cause = f"dropout, which draws other masks on 2 processes. {_CURE}"
+        cause = f"dropout, which draws other masks on 2 ranks. {_FIX}"
     elif first["has_batch_norm"] and not uses_global_batch:
-        cause = f"batch normalisation over other groups of samples. {_CURE}"
+        cause = f"batch normalisation over other groups of samples. {_FIX}"
     else:
         cause = (
             "the loss. The samples and the learning rate agree, so look for a loss that couples samples, a mean over "
-            "tokens that needs backward(loss, weight=...), or code that depends on the process."
+            "tokens that needs backward(loss, weight=...), or code that depends on the rank."
         )
     return f"Likely cause: {cause}"

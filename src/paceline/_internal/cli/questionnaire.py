@@ -19,9 +19,7 @@ T = TypeVar("T")
 
 def interview() -> dict[str, Any]:
     found, count = find_accelerators()
-    print(
-        f"This machine has {usable_cores()} CPU cores and {f'{count} {found} devices' if count else 'no accelerator'}."
-    )
+    print(f"This node has {usable_cores()} CPU cores and {f'{count} {found} devices' if count else 'no accelerator'}.")
     print("Enter takes the answer in parentheses.")
     where = _choose("Where will jobs run?", ["here", "cluster", "tpu", "sagemaker"])
     if where in ("tpu", "sagemaker"):
@@ -31,10 +29,10 @@ def interview() -> dict[str, Any]:
     cluster = _ask_cluster() if where == "cluster" else {}
     accelerator = found if found not in ("cpu", "cuda") else "gpu"
     device = _choose("On what?", [accelerator, "cpu"], accelerator if count else "cpu")
-    per_machine = _ask("How many processes on each machine?", integer(1), 1 if device == "cpu" else max(1, count))
-    processes = per_machine * cluster.get("num_machines", 1)
-    content = plain_setup(device, processes) | cluster
-    content |= _ask_strategy(processes)
+    per_node = _ask("How many processes on each node?", integer(1), 1 if device == "cpu" else max(1, count))
+    ranks = per_node * cluster.get("num_machines", 1)
+    content = plain_setup(device, ranks) | cluster
+    content |= _ask_strategy(ranks)
     has_bf16 = device != "cpu" and found == "cuda" and load_torch().cuda.get_device_capability()[0] >= 8
     precision = _choose("Mixed precision?", ["no", "bf16", "fp16", "fp8"], "bf16" if has_bf16 else "no")
     content["mixed_precision"] = precision
@@ -46,15 +44,15 @@ def interview() -> dict[str, Any]:
 
 
 def _ask_cluster() -> dict[str, Any]:
-    count = _ask("How many machines?", integer(2), 2)
+    count = _ask("How many nodes?", integer(2), 2)
     content: dict[str, Any] = {"num_machines": count}
     if Confirm.ask("Will srun or mpirun start the launcher on them?", default=False):
         return content
-    content["main_process_ip"] = _ask("The name or address of machine 0?", _not_empty, "")
+    content["main_process_ip"] = _ask("The name or address of node 0?", _not_empty, "")
     content["main_process_port"] = _ask("Its port?", integer(1, 65535), DEFAULT_PORT)
-    if Confirm.ask("Will all machines use this same file?", default=True):
+    if Confirm.ask("Will all nodes use this same file?", default=True):
         return content | {machines.RDZV_BACKEND.name: "c10d"}
-    return content | {"machine_rank": _ask("This machine's number, from 0?", integer(0, count - 1), 0)}
+    return content | {"machine_rank": _ask("This node's number, from 0?", integer(0, count - 1), 0)}
 
 
 def _ask_tpu() -> dict[str, Any]:
@@ -77,15 +75,15 @@ def _ask_sagemaker() -> dict[str, Any]:
     }
 
 
-def _ask_strategy(processes: int) -> dict[str, Any]:
-    print("ddp copies the model to each process. fsdp and deepspeed shard it. mesh also splits layers or sequences.")
-    offered = ["ddp", "fsdp", "deepspeed", *["mesh"] * (processes > 1)]
+def _ask_strategy(ranks: int) -> dict[str, Any]:
+    print("ddp copies the model to each rank. fsdp and deepspeed shard it. mesh also splits layers or sequences.")
+    offered = ["ddp", "fsdp", "deepspeed", *["mesh"] * (ranks > 1)]
     strategy = _choose("Which strategy?", offered, refused={"megatron": platforms.NO_MEGATRON})
     if strategy == "ddp":
         return {}
     if strategy == "deepspeed":
         return {"distributed_type": "DEEPSPEED", "deepspeed_config": _ask_deepspeed()}
-    mesh = {"parallelism_config": _ask_mesh(processes)} if strategy == "mesh" else {}
+    mesh = {"parallelism_config": _ask_mesh(ranks)} if strategy == "mesh" else {}
     return {"distributed_type": "FSDP", "fsdp_config": _ask_fsdp()} | mesh
 
 
@@ -117,12 +115,12 @@ def _ask_deepspeed() -> dict[str, Any]:
     return content
 
 
-def _ask_mesh(processes: int) -> dict[str, int]:
-    sizes, left = {}, processes
+def _ask_mesh(ranks: int) -> dict[str, int]:
+    sizes, left = {}, ranks
     for key, what in (("tp", "split each layer"), ("cp", "split each sequence"), ("dp_shard", "shard one copy")):
         divisors = [str(size) for size in range(1, left + 1) if left % size == 0]
         default = str(left) if key == "dp_shard" else "1"
-        sizes[key] = int(_choose(f"How many processes {what}?", divisors, default)) if left > 1 else 1
+        sizes[key] = int(_choose(f"How many ranks {what}?", divisors, default)) if left > 1 else 1
         left //= sizes[key]
     return {f"parallelism_config_{key}_size": size for key, size in (sizes | {"dp_replicate": left}).items()}
 

@@ -23,7 +23,11 @@ def runs_here(tracker: Any) -> bool:
 
 
 def on_main_process(function: _Method) -> _Method:
-    """Make a tracker's method do nothing on other processes, unless the tracker's `main_process_only` is false."""
+    """Make a tracker's method do nothing except on rank 0, unless the tracker's `main_process_only` is false.
+
+    Args:
+        function: The method to decorate.
+    """
 
     @functools.wraps(function)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,8 +43,27 @@ class GeneralTracker:
         name: Its name in `log_with`, `get_tracker` and the dicts of keyword arguments.
         requires_logging_directory: Whether its constructor takes a folder after the project's name.
         tracker: The underlying library's object.
-        main_process_only: False to have it called on every process.
-        run_id: If it is not `None` after `start`, then `resume()` sets it again before the next run's `start`.
+        main_process_only: False to have it called on every rank.
+        run_id: The run's ID, which `start` may set. When a job resumes from a checkpoint, Paceline sets this to the
+            earlier ID before it calls `start`, so that the tracker can continue that run.
+
+    Example:
+        ```python
+        from paceline import Accelerator
+        from paceline.tracking import GeneralTracker
+
+
+        class Printer(GeneralTracker):
+            name, requires_logging_directory, tracker = "printer", False, None
+
+            def log(self, values, step=None, **kwargs):
+                print(step, values)
+
+
+        accelerator = Accelerator(log_with=Printer())
+        accelerator.init_trackers("my-project")
+        accelerator.log({"loss": 0.5}, step=1)
+        ```
     """
 
     name: str
@@ -61,10 +84,20 @@ class GeneralTracker:
         """Open the run."""
 
     def store_init_configuration(self, values: Values) -> None:
-        """Record the run's hyperparameters."""
+        """Record the run's hyperparameters.
+
+        Args:
+            values: The hyperparameters, by name.
+        """
 
     def log(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
-        """Record values at a step."""
+        """Record values, such as the loss.
+
+        Args:
+            values: Numbers, tensors or text, by name. Dicts may be nested.
+            step: The training step that they belong to.
+            **kwargs: Passed to the tracker's library.
+        """
 
     def finish(self) -> None:
         """Close the run."""

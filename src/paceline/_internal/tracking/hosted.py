@@ -28,25 +28,35 @@ class _RunTracker(LibraryTracker):
     def log(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
         self.tracker.log(plain(values), step=step, **kwargs)
 
-    def _log_images(self, values: Values, step: int | None, options: dict[str, Any]) -> None:
+
+class _RunTrackerWithImages(_RunTracker):
+    @on_main_process
+    def log_images(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
+        """Log images.
+
+        Args:
+            values: For each name an image, or a list or a batch of images.
+            step: The training step that they belong to.
+            **kwargs: Passed to the run's `log`.
+        """
         self.start()  # Where an image is kept depends on the run.
         wrapped = {name: [self.library.Image(each) for each in listed(images)] for name, images in values.items()}
-        self.log(wrapped, step, **options)
+        self.log(wrapped, step, **kwargs)
 
 
-class WandBTracker(_RunTracker):
-    """Logs to the Weights & Biases project `run_name`. Keyword arguments go to `wandb.init`."""
+class WandBTracker(_RunTrackerWithImages):
+    """Logs to Weights & Biases.
+
+    Args:
+        run_name: The name of the project.
+        **kwargs: Passed to `wandb.init`.
+    """
 
     name = module = package = "wandb"
 
     @on_main_process
     def store_init_configuration(self, values: Values) -> None:
         self.tracker.config.update(plain(values), allow_val_change=True)
-
-    @on_main_process
-    def log_images(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
-        """Each value is an image, or a list or a batch of them."""
-        self._log_images(values, step, kwargs)
 
     @on_main_process
     def log_table(
@@ -58,31 +68,50 @@ class WandBTracker(_RunTracker):
         step: int | None = None,
         **kwargs: Any,
     ) -> None:
-        """Log rows under column names, or a data frame."""
+        """Log a table.
+
+        Args:
+            table_name: The name under which it is shown.
+            columns: The names of the columns of `data`.
+            data: The rows.
+            dataframe: A pandas data frame, in place of `columns` and `data`.
+            step: The training step that it belongs to.
+            **kwargs: Passed to the run's `log`.
+        """
         table = self.library.Table(columns=columns, data=_plain_rows(data), dataframe=dataframe)
         self.log({table_name: table}, step, **kwargs)
 
 
-class SwanLabTracker(_RunTracker):
-    """Logs to the SwanLab project `run_name`. Keyword arguments go to `swanlab.init`."""
+class SwanLabTracker(_RunTrackerWithImages):
+    """Logs to SwanLab.
+
+    Args:
+        run_name: The name of the project.
+        **kwargs: Passed to `swanlab.init`.
+    """
 
     name = module = package = "swanlab"
 
-    @on_main_process
-    def log_images(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
-        """Each value is an image, or a list or a batch of them."""
-        self._log_images(values, step, kwargs)
-
 
 class TrackioTracker(_RunTracker):
-    """Logs to the Trackio project `run_name`. Keyword arguments go to `trackio.init`."""
+    """Logs to Trackio.
+
+    Args:
+        run_name: The name of the project.
+        **kwargs: Passed to `trackio.init`.
+    """
 
     name = module = package = "trackio"
     _identity = "name"
 
 
 class CometMLTracker(LibraryTracker):
-    """Logs to the Comet project `run_name`. Keyword arguments go to `comet_ml.start`."""
+    """Logs to Comet.
+
+    Args:
+        run_name: The name of the project.
+        **kwargs: Passed to `comet_ml.start`.
+    """
 
     name = module = package = "comet_ml"
 
@@ -109,9 +138,13 @@ class CometMLTracker(LibraryTracker):
 
 
 class ClearMLTracker(LibraryTracker):
-    """Logs to the current ClearML task, or a new one. `CLEARML_PROJECT` and `CLEARML_TASK` override `run_name`.
+    """Logs to the current ClearML task, or to a new one.
 
-    A name that starts with `train_`, `eval_` or `test_` goes to that series. Any other goes to `train`.
+    A value whose name starts with `train_`, `eval_` or `test_` goes to that series. Any other goes to `train`.
+
+    Args:
+        run_name: The name of a new task and of its project. `CLEARML_TASK` and `CLEARML_PROJECT` override it.
+        **kwargs: Passed to `Task.init`.
     """
 
     name = module = package = "clearml"
@@ -153,7 +186,13 @@ class ClearMLTracker(LibraryTracker):
 
     @on_main_process
     def log_images(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
-        """Each value is an image, or a list or a batch of them."""
+        """Log images.
+
+        Args:
+            values: For each name an image, or a list or a batch of images.
+            step: The training step that they belong to.
+            **kwargs: Passed to ClearML's `report_image`.
+        """
         for name, images in values.items():
             title, series = _title_and_series(name)
             for index, image in enumerate(listed(images)):
@@ -171,7 +210,16 @@ class ClearMLTracker(LibraryTracker):
         step: int | None = None,
         **kwargs: Any,
     ) -> None:
-        """Log rows under column names, or a data frame."""
+        """Log a table.
+
+        Args:
+            table_name: The name under which it is shown.
+            columns: The names of the columns of `data`.
+            data: The rows.
+            dataframe: A pandas data frame, in place of `columns` and `data`.
+            step: The training step that it belongs to.
+            **kwargs: Passed to ClearML's `report_table`.
+        """
         table = dataframe if dataframe is not None else [*([columns] if columns else []), *(_plain_rows(data) or [])]
         self.tracker.get_logger().report_table(*_title_and_series(table_name), step, table_plot=table, **kwargs)
 

@@ -22,7 +22,12 @@ Folder = str | os.PathLike[str]
 
 
 class JSONLinesTracker(LibraryTracker):
-    """Appends one JSON object per call to `logging_dir/run_name/metrics.jsonl`. It needs no package."""
+    """Appends one JSON object for each call to `logging_dir/run_name/metrics.jsonl`. It needs no package.
+
+    Args:
+        run_name: The name of the run's folder.
+        logging_dir: The folder that holds the runs.
+    """
 
     name = "jsonl"
     module = package = "json"
@@ -66,10 +71,15 @@ def _as_json(value: Any) -> Any:
 
 
 class TensorBoardTracker(LibraryTracker):
-    """Writes events to `logging_dir/run_name`. Keyword arguments go to `SummaryWriter`."""
+    """Writes TensorBoard's event files to `logging_dir/run_name`.
 
-    name = package = "tensorboard"
-    module = "tensorboard"
+    Args:
+        run_name: The name of the run's folder.
+        logging_dir: The folder that holds the runs.
+        **kwargs: Passed to `SummaryWriter`.
+    """
+
+    name = module = package = "tensorboard"
     requires_logging_directory = True
 
     def __init__(self, run_name: str, logging_dir: Folder, **kwargs: Any) -> None:
@@ -108,7 +118,13 @@ class TensorBoardTracker(LibraryTracker):
 
     @on_main_process
     def log_images(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
-        """Each value is an image, or a list or a batch of them. With `dataformats`, an array goes on as it is."""
+        """Log images.
+
+        Args:
+            values: For each name an image, or a list or a batch of images.
+            step: The training step that they belong to.
+            **kwargs: Passed to `add_images`. If they include `dataformats`, arrays and tensors are not converted.
+        """
         for name, images in values.items():
             if "dataformats" in kwargs and isinstance(images, (torch.Tensor, np.ndarray)):
                 self.tracker.add_images(name, images, global_step=step, **kwargs)
@@ -118,10 +134,16 @@ class TensorBoardTracker(LibraryTracker):
 
 
 class MLflowTracker(LibraryTracker):
-    """Logs to MLflow. `MLFLOW_EXPERIMENT_NAME`, `_RUN_ID`, `_TAGS` and `_NESTED_RUN` override the arguments.
+    """Logs to MLflow.
 
     Args:
+        experiment_name: The experiment, which is created if it is new. `MLFLOW_EXPERIMENT_NAME` overrides it.
         logging_dir: Where a new experiment keeps its artifacts.
+        run_id: The ID of a run to continue. `MLFLOW_RUN_ID` overrides it.
+        tags: The run's tags, as a dict or as JSON. `MLFLOW_TAGS` overrides them.
+        nested_run: Whether the run is a child of the active run. `MLFLOW_NESTED_RUN` overrides it.
+        run_name: The name of a new run.
+        description: The run's description.
     """
 
     name = module = package = "mlflow"
@@ -163,7 +185,7 @@ class MLflowTracker(LibraryTracker):
 
     @on_main_process
     def store_init_configuration(self, values: Values) -> None:
-        # MLflow refuses to change a parameter, and a resumed run may well have another number of processes.
+        # MLflow refuses to change a parameter, and a resumed run may well have another number of ranks.
         known = self.tracker.data.params
         new = {name: str(value)[: self._LONGEST_PARAMETER] for name, value in as_scalars(values).items()}
         self.library.log_params({name: value for name, value in new.items() if name not in known})
@@ -174,22 +196,46 @@ class MLflowTracker(LibraryTracker):
 
     @on_main_process
     def log_figure(self, figure: Any, artifact_file: str, **save_kwargs: Any) -> None:
-        """Keyword arguments, loose or as a dict under `save_kwargs`, go to the figure's own way of saving."""
+        """Store a figure as an artifact of the run.
+
+        Args:
+            figure: A Matplotlib or Plotly figure.
+            artifact_file: Its path among the artifacts, such as `plots/loss.png`.
+            **save_kwargs: Passed to the method that saves the figure. They may also come as one dict, `save_kwargs`.
+        """
         options = save_kwargs.pop("save_kwargs", None) or {}
         client = self.library.MlflowClient()
         client.log_figure(self.tracker.info.run_id, figure, artifact_file, save_kwargs=options | save_kwargs)
 
     @on_main_process
     def log_artifact(self, local_path: str, artifact_path: str | None = None) -> None:
+        """Store a file as an artifact of the run.
+
+        Args:
+            local_path: The file.
+            artifact_path: The folder among the artifacts that gets it. The default is the top one.
+        """
         self.library.log_artifact(local_path, artifact_path, self.tracker.info.run_id)
 
     @on_main_process
     def log_artifacts(self, local_dir: str, artifact_path: str | None = None) -> None:
+        """Store all the files of a folder as artifacts of the run.
+
+        Args:
+            local_dir: The folder.
+            artifact_path: The folder among the artifacts that gets them. The default is the top one.
+        """
         self.library.log_artifacts(local_dir, artifact_path, self.tracker.info.run_id)
 
 
 class AimTracker(LibraryTracker):
-    """Logs to the Aim repository in `logging_dir`. Keyword arguments go to `aim.Run`."""
+    """Logs to Aim.
+
+    Args:
+        run_name: The name of the run.
+        logging_dir: The folder of the Aim repository.
+        **kwargs: Passed to `aim.Run`.
+    """
 
     name = module = package = "aim"
     requires_logging_directory = True
@@ -218,7 +264,13 @@ class AimTracker(LibraryTracker):
 
     @on_main_process
     def log_images(self, values: Values, step: int | None = None, kwargs: dict[str, Any] | None = None) -> None:
-        """Each value is an image, or (image, caption). `kwargs` may have dicts under `aim_image` and `track`."""
+        """Log images.
+
+        Args:
+            values: For each name an image, or a pair `(image, caption)`.
+            step: The training step that they belong to.
+            kwargs: A dict with arguments for `aim.Image` under `aim_image`, and for `Run.track` under `track`.
+        """
         options = kwargs or {}
         for name, value in values.items():
             image, caption = value if isinstance(value, tuple) else (value, "")
@@ -227,7 +279,13 @@ class AimTracker(LibraryTracker):
 
 
 class DVCLiveTracker(LibraryTracker):
-    """Logs to `live`, or to a new `dvclive.Live` made with the keyword arguments. DVCLive has no run names."""
+    """Logs to DVCLive.
+
+    Args:
+        run_name: Not used, because DVCLive's runs have no names.
+        live: The `dvclive.Live` to log to. By default a new one is made.
+        **kwargs: Passed to a new `dvclive.Live`.
+    """
 
     name = module = package = "dvclive"
 

@@ -23,7 +23,9 @@ _BY_NAME: dict[str, type[GeneralTracker]] = {
 def register_tracker_class(tracker_class: type[GeneralTracker]) -> None:
     """Let `log_with` name a tracker of your own.
 
-    It is built with the project's name, then the logging folder if it requires one, then its `init_kwargs`.
+    Args:
+        tracker_class: A subclass of `GeneralTracker`. Its constructor gets the project's name, then the logging folder
+            if it requires one, and then its entry of `init_kwargs` as keyword arguments.
     """
     is_tracker = isinstance(tracker_class, type) and issubclass(tracker_class, GeneralTracker)
     name = getattr(tracker_class, "name", None)

@@ -29,7 +29,7 @@ _LINES_OF_A_FAILURE = 30
 
 
 def register(subparsers: Any) -> None:
-    summary = "Run a script's first optimizer steps on 1 and on 2 processes, and compare the weights."
+    summary = "Run a script's first optimizer steps on 1 and on 2 ranks, and compare the weights."
     parser = subparsers.add_parser("check", help=summary, description=summary)
     parser.add_argument("--steps", type=int, default=5, help="How many optimizer steps to compare. Default: 5.")
     parser.add_argument(
@@ -53,22 +53,22 @@ def run(args: argparse.Namespace) -> int:
 
     args.cpu = args.cpu or torch.accelerator.device_count() < 2
     with tempfile.TemporaryDirectory(prefix="paceline-check-") as folder:
-        one, two = (load_records(_record(args, processes, Path(folder))) for processes in (1, 2))
+        one, two = (load_records(_record(args, ranks, Path(folder))) for ranks in (1, 2))
     verdict = compare(one, two, args.tolerance)
     print(verdict.text)
     return 0 if verdict.agrees else 1
 
 
-def _record(args: argparse.Namespace, processes: int, parent: Path) -> Path:
+def _record(args: argparse.Namespace, ranks: int, parent: Path) -> Path:
     from paceline._internal.loop.callbacks.check_recorder import REQUEST_VARIABLE
 
-    name = f"{processes} process{'es' * (processes > 1)}"
+    name = f"{ranks} rank{'s' * (ranks > 1)}"
     print(f"Running {args.script} on {name}.", file=sys.stderr)
-    folder = parent / str(processes)
+    folder = parent / str(ranks)
     folder.mkdir()
     given = [(setting, getattr(args, setting.name)) for setting in _PASSED_ON]
     flags = [f"--{setting.name}" + ("" if setting.switch else f"={value}") for setting, value in given if value]
-    launch = [sys.executable, "-m", "paceline", "launch", f"--num_processes={processes}", *flags]
+    launch = [sys.executable, "-m", "paceline", "launch", f"--num_processes={ranks}", *flags]
     result = subprocess.run(
         [*launch, args.script, *args.script_args],
         env=os.environ | {REQUEST_VARIABLE: json.dumps({"folder": str(folder), "steps": args.steps})},

@@ -16,7 +16,11 @@ _USAGE = "paceline launch [flags] script.py [arguments of the script]"
 
 
 def launch_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
-    """The parser of the launcher's arguments, alone or as the command `launch` of `subparsers`."""
+    """Build the parser of the launcher's arguments.
+
+    Args:
+        subparsers: What `add_subparsers` returned, if the parser is to be the command `launch` of another one.
+    """
     parser = LaunchParser(
         prog="paceline launch", usage=_USAGE, description=f"{_SUMMARY} Flags take hyphens or underscores."
     )
@@ -31,7 +35,11 @@ def launch_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
 
 
 def launch_command(args: argparse.Namespace) -> None:
-    """Run a job. If it fails, exit with its code."""
+    """Run a job. If it fails, exit with its code.
+
+    Args:
+        args: The arguments, as the parser from `launch_command_parser` returns them.
+    """
     try:
         code = _launch(args, may_replace_process=False)
     except PacelineError as error:
