@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from benchmarks.suite.works.training import encoder, texts
+from benchmarks.suite.workloads.training import encoder, texts
 from paceline import Accelerator
 
 ROUNDS, WARM_UP = 8, 3
@@ -26,22 +26,22 @@ def timed(function, *arguments):
     return time.perf_counter() - started
 
 
-def passes(ids, labels):
+def backward_alone(ids, labels):
     with accelerator.no_sync(model):
         model(ids, labels=labels).loss.backward()
     optimizer.zero_grad()
 
 
-def averaged_passes(ids, labels):
+def backward_under_ddp(ids, labels):
     accelerator.backward(model(ids, labels=labels).loss)
 
 
 for shape in ((4, 32), (8, 64)):
     rounds, batch = [], texts(*shape)
     for _ in range(WARM_UP + ROUNDS):
-        parts = {"forward and backward": timed(passes, *batch)}
+        parts = {"forward and backward": timed(backward_alone, *batch)}
         parts["all-reduce"] = timed(torch.distributed.all_reduce, gradients)
-        under_ddp = timed(averaged_passes, *batch)
+        under_ddp = timed(backward_under_ddp, *batch)
         parts["optimizer"] = timed(optimizer.step)
         rounds.append(parts | {"whole step": under_ddp + parts["optimizer"] + timed(optimizer.zero_grad)})
     medians = {name: statistics.median(each[name] for each in rounds[WARM_UP:]) for name in rounds[0]}

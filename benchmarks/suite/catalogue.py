@@ -1,51 +1,43 @@
-"""The comparisons."""
+"""The benchmarks, by name."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks.suite.sides import Command, Job
 
 
 @dataclass
-class Work:
+class Benchmark:
     """Attributes:
-    sides: By label. The first is the baseline, and the second is what is judged against it.
-    goal: How many times as fast as the first side the second should be.
-    function: Where the work is, in `works`.
+    sides: By label. Speedups are relative to the first.
+    function: The module and the function in `workloads`, and `options` are its arguments.
     units: The steps, batches or tokens in a turn. Times are given for one.
+    tolerance: How far the sides' results may differ.
+    gigabytes: About how much GPU memory one side needs.
+    target: A side, and the most of that side's time that Paceline should take on a GPU.
     """
 
-    name: str
     title: str
     sides: dict
-    goal: float | None
     rounds: int
     function: str = ""
     options: dict = field(default_factory=dict)
-    processes: int = 1
+    ranks: int = 1
     units: int = 1
     warm_up: int = 1
+    tolerance: float = 2e-3
+    gigabytes: float = 3
+    target: tuple | None = None
 
 
-def peers(*without):
-    libraries = {"Accelerate": "accelerate", "Paceline": "paceline", "Fabric": "fabric", "PyTorch": "torch"}
-    return {label: Job(library) for label, library in libraries.items() if label not in without}
+def against(benchmark, checkout):
+    """Two processes of one checkout differ a little too, so the other one runs twice to show by how much."""
+    ours = next(side for side in reversed(benchmark.sides.values()) if side.library == "paceline")
+    theirs = replace(ours, checkout=checkout)
+    return replace(benchmark, sides={"Other checkout": theirs, "This tree": ours, "Other, again": theirs}, target=None)
 
 
-def encoder(name, title, sides, goal, rounds, sequences=4, tokens=32, function="training.encoder_step"):
-    options = {"sequences": sequences, "tokens": tokens}
-    return Work(name, title, sides, goal, rounds, function, options, processes=2, warm_up=5)
-
-
-def mlp(name, title, sides, goal):
-    return Work(name, title, sides, goal, 100, "training.mlp_steps", {"steps": 200}, units=200)
-
-
-def with_and_without(label, **options):
-    return {"Default": Job("paceline"), label: Job("paceline", options)}
-
-
-def catalogue(processes, on_cpu):
-    """The works that mean something here. `processes` is how many those for two can have."""
+def for_cpus(ranks, on_cpu):
+    """These are sized for two cores, and some download a model. `ranks` is how many those for two ranks can have."""
     accelerator = "from accelerate import Accelerator; Accelerator().print('ready')"
     fabric = "from lightning_fabric import Fabric; Fabric().print('ready')"
     launches = {
@@ -60,47 +52,79 @@ def catalogue(processes, on_cpu):
         "Fabric": Command("fabric --help", "run"),
         "PyTorch": Command("torchrun --help", "nnodes"),
     }
-    sharded = with_and_without("shard_optimizer", shard_optimizer=True)
-    sharded["ZeroRedundancyOptimizer"] = Job("torch", {"shard_optimizer": True})
-    allocators = ("system", "huge_pages", "keep_freed")
-    memory = {name: Job("paceline", flags=(f"--cpu_allocator={name}",)) for name in allocators}
-    exact_encoder = with_and_without("global_batch_size", global_batch_size=4 * processes)
-    exact_mlp = with_and_without("global_batch_size", global_batch_size=16)
-    works = [
-        encoder("step", "DistilBERT step, 4 x 32 tokens", peers(), 1.7, 20),
-        encoder("long_step", "DistilBERT step, 8 x 64 tokens", peers(), 1.3, 30, sequences=8, tokens=64),
-        mlp("mlp", "Tiny MLP step", peers(), 1.6),
-        Work(
-            "offload",
-            "GPT-2 token, blocks on disk",
-            peers("Fabric"),
-            2.2,
-            15,
-            "inference.offloaded_tokens",
-            {"tokens": 8},
-            units=8,
+    token = "GPT-2 token, blocks on disk"
+    trainer = replace(_encoder(_peers("Fabric", "PyTorch"), 20), title="Trainer step", function="training.trainer_step")
+    benchmarks = {
+        "step": _encoder(_peers(), 20),
+        "long_step": _encoder(_peers(), 30, sequences=8, tokens=64),
+        "mlp": _mlp(_peers()),
+        "offload": Benchmark(token, _peers("Fabric"), 15, "inference.offloaded_tokens", {"tokens": 8}, units=8),
+        "save": Benchmark("Stall of saving 800 MB", _peers(), 7, "saving.stall", {"megabytes": 800}),
+        "launch": Benchmark("Launch of a one-line script", launches, 7),
+        "help": Benchmark("--help", helps, 5),
+        "trainer": trainer,
+        "evaluation": Benchmark(
+            "Evaluation batch", _peers(), 30, "training.evaluation", {"batches": 100}, 2, units=100
         ),
-        Work("save", "Stall of saving 800 MB", peers(), 3, 7, "saving.stall", {"megabytes": 800}),
-        Work("launch", "Launch of a one-line script", launches, 2, 7),
-        Work("help", "--help", helps, 15, 5),
-        encoder("trainer", "Trainer step", peers("Fabric", "PyTorch"), 1, 20, function="training.trainer_step"),
-        Work(
-            "evaluation",
-            "Evaluation batch",
-            peers(),
-            1,
-            30,
-            "training.evaluation",
-            {"batches": 100},
-            processes=2,
-            units=100,
-        ),
-        encoder("exact_step", "DistilBERT step, 4 x 32 tokens", exact_encoder, 0.97, 40),
-        mlp("exact_mlp", "Tiny MLP step", exact_mlp, 0.97),
-    ]
-    if processes > 1:
-        works.append(encoder("shard_optimizer", "DistilBERT step, 4 x 32 tokens", sharded, None, 20))
+        "global_batch_step": _encoder(_with_and_without(global_batch_size=4 * ranks), 40),
+        "global_batch_mlp": _mlp(_with_and_without(global_batch_size=16)),
+    }
+    if ranks > 1:
+        by_hand = {"ZeroRedundancyOptimizer": Job("torch", {"shard_optimizer": True})}
+        benchmarks["shard_optimizer"] = _encoder(_with_and_without(shard_optimizer=True) | by_hand, 20)
     if on_cpu:
-        works.append(encoder("allocator", "DistilBERT step, 4 x 32 tokens", memory, None, 20))
-        works.append(Work("ragged", "DistilGPT2 step, 32 to 256 tokens", memory, None, 20, "training.ragged_step"))
-    return works
+        allocators = ("system", "huge_pages", "keep_freed")
+        memory = {name: Job("paceline", flags=(f"--cpu_allocator={name}",)) for name in allocators}
+        benchmarks["allocator"] = _encoder(memory, 20)
+        benchmarks["ragged"] = Benchmark("DistilGPT2 step, 32 to 256 tokens", memory, 20, "training.ragged_step")
+    return benchmarks
+
+
+def for_gpus(small, compiled):
+    """These use one GPU, and random weights. The two that have a target come first, in case time runs out."""
+
+    def step(title, model, batch_size, length, steps, gigabytes):
+        sides = _peers("Fabric") | ({"PyTorch, compiled": Job("torch", {"compiled": True})} if compiled else {})
+        steps, shape = (1, (2, 32)) if small else (steps, (batch_size, length))
+        options = {"name": model, "shape": shape, "steps": steps, "small": small}
+        sizes = {"units": steps, "warm_up": 2, "gigabytes": gigabytes}
+        return Benchmark(title, sides, 7, "mixed_precision.training_steps", options, tolerance=0.1, **sizes)
+
+    def blocks(title, function, limit, **others):
+        sides = _peers("Fabric", "PyTorch") | {limit: Job("torch")}
+        return Benchmark(title, sides, 5, f"llama_blocks.{function}", {"small": small}, gigabytes=7, **others)
+
+    token, save = "Token of twelve 8B-Llama blocks, offloaded", {"megabytes": 50 if small else 3000}
+    benchmarks = {
+        "blocks_token": blocks(token, "offloaded_tokens", "Bare copy", units=4, target=("Bare copy", 1.2)),
+        "large_save": Benchmark(
+            "Stall of saving 3 GB", _peers("Fabric"), 3, "saving.stall", save, gigabytes=8, target=("Accelerate", 0.1)
+        ),
+        "blocks_load": blocks("Loading twelve 8B-Llama blocks", "loading", "PyTorch"),
+        "bert": step("BERT-base step, 32 x 128 tokens", "bert", 32, 128, steps=10, gigabytes=6),
+        "resnet": step("ResNet-50 step, 64 images", "resnet", 64, 224, steps=10, gigabytes=7),
+        "lora": step("1B Llama step with LoRA, 2 x 512 tokens", "lora", 2, 512, steps=5, gigabytes=9),
+        "llama": step("1B Llama step, 4 x 2,048 tokens", "llama", 4, 2048, steps=3, gigabytes=60),
+    }
+    if small:
+        shrunk = {"rounds": 2, "warm_up": 1, "gigabytes": 1, "target": None}
+        return {name: replace(each, title=f"{each.title} (shrunk)", **shrunk) for name, each in benchmarks.items()}
+    return benchmarks
+
+
+def _peers(*without):
+    libraries = {"Accelerate": "accelerate", "Paceline": "paceline", "Fabric": "fabric", "PyTorch": "torch"}
+    return {label: Job(library) for label, library in libraries.items() if label not in without}
+
+
+def _with_and_without(**option):
+    return {"Default": Job("paceline"), next(iter(option)): Job("paceline", option)}
+
+
+def _encoder(sides, rounds, sequences=4, tokens=32):
+    title, options = f"DistilBERT step, {sequences} x {tokens} tokens", {"sequences": sequences, "tokens": tokens}
+    return Benchmark(title, sides, rounds, "training.encoder_step", options, ranks=2, warm_up=5)
+
+
+def _mlp(sides):
+    return Benchmark("Tiny MLP step", sides, 100, "training.mlp_steps", {"steps": 200}, units=200)

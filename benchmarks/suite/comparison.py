@@ -7,47 +7,88 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.suite.sides import ROOT
-
-TOLERANCE = 2e-3
+from benchmarks.suite.sides import SideError
 
 
-def compare(work, rounds, hardware, place):
-    """The sides take turns in a rotating order, so that a noisy machine slows all alike."""
-    processes = min(work.processes, hardware.processes)
-    env = os.environ | hardware.environment(processes)
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
-    turns = {label: [] for label in work.sides}
-    with tempfile.TemporaryDirectory(dir=place) as folder, contextlib.ExitStack() as stack:
-        takers = [
-            (label, stack.enter_context(side.started(work, processes, Path(folder).resolve(), env)))
-            for label, side in work.sides.items()
-        ]
-        for number in range(work.warm_up + rounds):
-            first = number % len(takers)
-            for label, take_turn in takers[first:] + takers[:first]:
-                turns[label].append(take_turn(number))
-            check_agreement(work.name, number, {label: each[-1].result for label, each in turns.items()})
-    seconds = {label: [turn.seconds / work.units for turn in each[work.warm_up :]] for label, each in turns.items()}
-    baseline = next(iter(seconds.values()))
-    sides = {
-        label: {
-            "seconds": quartiles(seconds[label]),
-            "speed": quartiles([theirs / ours for theirs, ours in zip(baseline, seconds[label], strict=True)]),
-            "peak_bytes": max(turn.peak_bytes for turn in turns[label]),
-        }
-        for label in turns
+def compare(benchmark, rounds, hardware, parent):
+    """Sides that fit in memory together alternate, so that noise slows all alike. Others run one after another."""
+    ranks, labels = min(benchmark.ranks, hardware.ranks), list(benchmark.sides)
+    env = os.environ | hardware.environment(ranks)
+    alternate = hardware.has_room_for(benchmark.gigabytes * len(labels))
+    turns, problems = {}, []
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        for group in [labels] if alternate else [[label] for label in labels]:
+            with contextlib.ExitStack() as stack:
+                started = (
+                    benchmark.sides[label].started(benchmark, ranks, Path(folder).resolve(), env) for label in group
+                )
+                sides = dict(zip(group, map(stack.enter_context, started), strict=True))
+                turns |= _take_turns(sides, benchmark.warm_up + rounds, problems)
+    problems += disagreements(
+        {label: [turn.result for turn in each] for label, each in turns.items()}, benchmark.tolerance
+    )
+    timed = {label: each[benchmark.warm_up :] for label, each in turns.items()}
+    result = {"title": benchmark.title, "ranks": ranks, "rounds": rounds, "alternated": alternate, "problems": problems}
+    result["sides"] = {
+        label: _summary(each, next(iter(timed.values())), benchmark.units) for label, each in timed.items()
     }
-    return {"title": work.title, "goal": work.goal, "processes": processes, "rounds": rounds, "sides": sides}
+    if benchmark.target and hardware.gpus:
+        other, most = benchmark.target
+        ratio = (
+            statistics.median(_ratios(timed["Paceline"], timed[other])) if {"Paceline", other} <= set(timed) else None
+        )
+        result["target"] = {"side": other, "at_most": most, "measured": ratio}
+    return result
 
 
-def check_agreement(name, number, results):
-    first, *others = results.values()
-    for other in others:
-        pairs = zip(first, other, strict=False)
-        if len(first) != len(other) or not all(math.isclose(a, b, abs_tol=TOLERANCE) for a, b in pairs):
-            raise SystemExit(f"The sides computed different things in turn {number} of {name}: {results}")
+def disagreements(results, tolerance):
+    """`results` has each side's numbers for each turn. A side that only copies bytes gives None."""
+    computed = [(label, each) for label, each in results.items() if each[0] is not None]
+    found = []
+    for label, each in computed[1:]:
+        first, expected = computed[0]
+        for number, (ours, theirs) in enumerate(zip(each, expected, strict=True)):
+            pairs = zip(ours, theirs, strict=False)
+            if len(ours) != len(theirs) or not all(math.isclose(*pair, abs_tol=tolerance) for pair in pairs):
+                found.append(f"{label} computed {ours} in turn {number}, and {first} computed {theirs}.")
+                break
+    return found
 
 
-def quartiles(values):
+def _take_turns(sides, count, problems):
+    """The turns of each side that got through all of them. The order rotates from round to round."""
+    turns = {label: [] for label in sides}
+
+    def attempt(label, action, *arguments):
+        try:
+            return action(*arguments)
+        except SideError as error:
+            problems.append(f"{label} failed:\n{error}")
+            del turns[label]
+
+    for label, side in sides.items():
+        attempt(label, side.wait_until_ready)
+    for number in range(count):
+        order = list(turns)
+        first = number % max(1, len(order))
+        for label in order[first:] + order[:first]:
+            if turn := attempt(label, sides[label].take_turn, number):
+                turns[label].append(turn)
+    return turns
+
+
+def _summary(turns, baseline, units):
+    summary = {
+        "seconds": _quartiles([turn.seconds / units for turn in turns]),
+        "speedup": _quartiles(_ratios(baseline, turns)),
+        "peak_bytes": max(turn.peak_bytes for turn in turns),
+    }
+    return summary | ({"bytes": turns[0].bytes_per_unit} if turns[0].bytes_per_unit else {})
+
+
+def _ratios(these, those):
+    return [this.seconds / that.seconds for this, that in zip(these, those, strict=True)]
+
+
+def _quartiles(values):
     return statistics.quantiles(values, n=4, method="inclusive")

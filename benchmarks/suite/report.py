@@ -1,21 +1,44 @@
-"""Results as a Markdown table, and as a chart."""
+"""Results as Markdown, and as a chart."""
 
 import math
+from importlib import metadata
 
-HEADER = "| Work | Side | Median | Quartiles | Speed | Quartiles | Peak memory | Goal |\n" + "|---" * 8 + "|"
+_PACKAGES = ("torch", "accelerate", "transformers", "peft")
+_HEADER = "| Side | Median time | Quartiles | Speedup | Quartiles | Peak memory |\n" + "|---" * 6 + "|"
 
 
-def rows(result):
-    for index, (label, side) in enumerate(result["sides"].items()):
-        scale, unit = next((scale, unit) for scale, unit in _UNITS if side["seconds"][1] * scale >= 1 or unit == "µs")
-        low, median, high = (_three_digits(each * scale) for each in side["seconds"])
-        slow, speed, fast = map(_three_digits, side["speed"])
-        cells = [result["title"] * (index == 0), label, f"{median} {unit}", f"{low} to {high}"]
-        cells += [speed, f"{slow} to {fast}"] if index else ["1", ""]
-        cells.append(f"{side['peak_bytes'] / 1e6:,.0f} MB")
-        goal = result["goal"] if index == 1 else None
-        cells.append("" if goal is None else f"{goal:g}, {'met' if side['speed'][1] >= goal else '**missed**'}")
-        yield f"| {' | '.join(cells)} |"
+def versions():
+    return {name: each.version for name in _PACKAGES for each in list(metadata.distributions(name=name))[:1]}
+
+
+def introduction(hardware):
+    packages = ", ".join(f"{name} {version}" for name, version in versions().items())
+    return f"On {hardware.name}, with {packages}.\nA speedup of 2 means half the time of the table's first row."
+
+
+def section(name, result):
+    sides = result["sides"]
+    lines = [f"## {result['title']} (`{name}`)", "", _HEADER, *(_row(*each) for each in sides.items()), ""]
+    if not result["alternated"]:
+        lines.append("The sides ran one after another, because they do not fit in memory together.")
+    if speeds := {label: side["bytes"] / side["seconds"][1] for label, side in sides.items() if "bytes" in side}:
+        each = ", ".join(f"{label} {speed / 1e9:.3g} GB/s" for label, speed in speeds.items())
+        lines.append(f"The size is {sides[next(iter(speeds))]['bytes'] / 1e9:.3g} GB: {each}.")
+    if target := result.get("target"):
+        measured = "not measured" if target["measured"] is None else f"{target['measured']:.3f}"
+        lines.append(
+            f"Paceline's time over that of {target['side']}: {measured}. The target is at most {target['at_most']}."
+        )
+    return "\n".join([*lines, *result["problems"]]).rstrip()
+
+
+def _row(label, side):
+    scale, unit = next((scale, unit) for scale, unit in _UNITS if side["seconds"][1] * scale >= 1 or unit == "µs")
+    low, median, high = (_three_digits(each * scale) for each in side["seconds"])
+    slow, speedup, fast = map(_three_digits, side["speedup"])
+    ratios = ["1", ""] if side["speedup"] == [1, 1, 1] else [speedup, f"{slow} to {fast}"]
+    cells = [label, f"{median} {unit}", f"{low} to {high}", *ratios, f"{side['peak_bytes'] / 1e6:,.0f} MB"]
+    return f"| {' | '.join(cells)} |"
 
 
 def draw(results, hardware, file):
@@ -28,7 +51,7 @@ def draw(results, hardware, file):
     results = [result for result in results.values() if "Accelerate" in result["sides"]]
     figure, axes = pyplot.subplots(figsize=(8, 1.4 + 0.55 * len(results)), layout="constrained")
     for shift, (label, colour) in enumerate({"Paceline": "#d95f02", "PyTorch": "#666666", "Fabric": "#7570b3"}.items()):
-        found = [(row, each["sides"][label]["speed"]) for row, each in enumerate(results) if label in each["sides"]]
+        found = [(row, each["sides"][label]["speedup"]) for row, each in enumerate(results) if label in each["sides"]]
         if found:
             places = [row + 0.26 * (shift - 1) for row, _ in found]
             spread = [[mid - low for _, (low, mid, _) in found], [high - mid for _, (_, mid, high) in found]]

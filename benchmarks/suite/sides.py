@@ -5,24 +5,31 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import dataclass, field
 from multiprocessing.connection import Listener
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import psutil
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(sys.executable).parent
-SECONDS_FOR_A_TURN = 600
+SECONDS_FOR_A_TURN = 300
+
+
+class SideError(Exception):
+    """A side has failed. The text is the end of its output."""
 
 
 class Turn(NamedTuple):
     seconds: float
-    result: list
+    result: list | None
     peak_bytes: int
+    bytes_per_unit: int = 0
 
 
 @dataclass
@@ -32,36 +39,74 @@ class Job:
     library: str
     options: dict = field(default_factory=dict)
     flags: tuple = ()
+    checkout: Path = ROOT
 
     @contextlib.contextmanager
-    def started(self, work, processes, folder, env):
-        address, log = str(folder / f"{id(self)}.socket"), folder / f"{id(self)}.log"
-        options = json.dumps(work.options | self.options)
-        command = [*self._launcher(processes), "-m", "benchmarks.suite.worker"]
-        command += [address, work.function, self.library, options]
+    def started(self, benchmark, ranks, folder, env):
+        paths = [str(self.checkout / "src"), str(ROOT), env.get("PYTHONPATH")]
+        env = env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         if self.library == "torch" and "ACCELERATE_USE_CPU" in env:
-            env = env | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Part of tuning by hand.
-        with Listener(address) as listener, log.open("w") as output:
-            launcher = subprocess.Popen(command, env=env, cwd=folder, stdout=output, stderr=output)
+            env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # Part of tuning by hand.
+        with Listener() as listener, tempfile.TemporaryFile() as log:
+            command = [*self._launcher(ranks), "-m", "benchmarks.suite.worker", listener.address]
+            command += [benchmark.function, self.library, json.dumps(benchmark.options | self.options)]
+            launcher = subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log)
             try:
-                ranks = _accept(listener, processes, launcher)
-                _answers(ranks)
-                yield lambda number: _take_turn(ranks, number)
-                for rank in ranks:
-                    rank.send(None)
-                launcher.wait(SECONDS_FOR_A_TURN)
-            except (EOFError, OSError) as error:
-                raise SystemExit(f"{self.library} failed in {work.name}:\n{log.read_text()[-4000:]}") from error
+                running = _RunningJob(launcher, listener, ranks, log)
+                yield running
+                running.finish()
             finally:
                 _end(launcher)
 
-    def _launcher(self, processes):
+    def _launcher(self, ranks):
         if self.library == "paceline":
-            return [sys.executable, "-m", "paceline", "launch", f"--num_processes={processes}", *self.flags]
-        if processes == 1:
+            return [sys.executable, "-m", "paceline", "launch", f"--num_processes={ranks}", *self.flags]
+        if ranks == 1:
             return [sys.executable]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        return [*torchrun, f"--nproc-per-node={processes}"]
+        return [*torchrun, f"--nproc-per-node={ranks}"]
+
+
+class _RunningJob:
+    def __init__(self, launcher, listener, ranks, log):
+        self._launcher, self._listener, self._count, self._log = launcher, listener, ranks, log
+        self._ranks = []
+
+    def wait_until_ready(self):
+        with self._explaining_failure():
+            self._ranks = _accept(self._listener, self._count, self._launcher)
+            self._answers()
+
+    def take_turn(self, number):
+        with self._explaining_failure():
+            for rank in self._ranks:
+                rank.send(number)
+            seconds, results, peaks, sizes = zip(*self._answers(), strict=True)
+            self._answers()  # The next side starts only when this one is idle again.
+        joined = None if results[0] is None else [number for result in results for number in result]
+        return Turn(max(seconds), joined, max(peaks), sizes[0])
+
+    def finish(self):
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            for rank in self._ranks:
+                rank.send(None)
+            self._launcher.wait(60)
+
+    def _answers(self):
+        if not all(rank.poll(SECONDS_FOR_A_TURN) for rank in self._ranks):
+            raise TimeoutError(f"No answer in {SECONDS_FOR_A_TURN} s.")
+        return [rank.recv() for rank in self._ranks]
+
+    @contextlib.contextmanager
+    def _explaining_failure(self):
+        try:
+            yield
+        except (EOFError, OSError) as error:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._launcher.wait(5)  # For its traceback.
+            _end(self._launcher)
+            self._log.seek(0)
+            raise SideError(f"{self._log.read().decode(errors='replace')[-1500:]}{error}".rstrip()) from error
 
 
 @dataclass
@@ -73,28 +118,31 @@ class Command:
     script: str = ""
 
     @contextlib.contextmanager
-    def started(self, work, processes, folder, env):
+    def started(self, benchmark, ranks, folder, env):
         program, *arguments = self.arguments.split()
         if self.script:
             arguments.append(folder / f"script_{id(self)}.py")
             arguments[-1].write_text(self.script)
-        yield lambda number: self._run([PROGRAMS / program, *arguments], folder, env)
+        command = [PROGRAMS / program, *arguments]
+        yield SimpleNamespace(wait_until_ready=lambda: None, take_turn=lambda _: self._run(command, folder, env))
 
     def _run(self, command, folder, env):
+        if not command[0].exists():
+            raise SideError(f"{command[0]} is not installed.")
         started = time.perf_counter()
         with subprocess.Popen(command, env=env, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
             output = child.stdout.read().decode()
             _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - started
         if status or self.expected not in output:
-            raise SystemExit(f"{self.arguments} failed:\n{output}")
-        return Turn(seconds, [], usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+            raise SideError(output)
+        return Turn(seconds, None, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
-def _accept(listener, processes, launcher):
+def _accept(listener, ranks, launcher):
     """The connections in rank order."""
     connections = []
-    waiter = threading.Thread(target=lambda: connections.extend(listener.accept() for _ in range(processes)))
+    waiter = threading.Thread(target=lambda: connections.extend(listener.accept() for _ in range(ranks)))
     waiter.daemon = True
     waiter.start()
     while waiter.is_alive():
@@ -102,20 +150,6 @@ def _accept(listener, processes, launcher):
         if launcher.poll() is not None:
             raise EOFError
     return sorted(connections, key=lambda connection: connection.recv())
-
-
-def _answers(ranks):
-    if not all(rank.poll(SECONDS_FOR_A_TURN) for rank in ranks):
-        raise TimeoutError
-    return [rank.recv() for rank in ranks]
-
-
-def _take_turn(ranks, number):
-    for rank in ranks:
-        rank.send(number)
-    seconds, results, peaks = zip(*_answers(ranks), strict=True)
-    _answers(ranks)  # The next side starts only when this one is idle again.
-    return Turn(max(seconds), [number for result in results for number in result], max(peaks))
 
 
 def _end(launcher):

@@ -1,11 +1,10 @@
-"""A side's end of the conversation with the conductor."""
+"""Waiting for turns and timing them, in a side's own processes."""
 
 import contextlib
 import os
 import resource
 import sys
 import time
-from multiprocessing.connection import Client
 
 import torch
 
@@ -13,20 +12,20 @@ import torch
 class Turns:
     """Iterate to wait for each turn. In a turn, run the work under `timing()`, and then `report` what it computed."""
 
-    def __init__(self, address):
-        self._conductor = Client(address)
+    def __init__(self, connection):
+        self._connection = connection
         self._started = self._seconds = 0.0
         self.rank = int(os.environ.get("RANK", 0))
-        self.processes = int(os.environ.get("WORLD_SIZE", 1))
-        self._conductor.send(self.rank)
+        self.ranks = int(os.environ.get("WORLD_SIZE", 1))
+        self._connection.send(self.rank)
 
     def __iter__(self):
         return iter(self.wait, None)
 
     def wait(self):
         """The number of the next turn, or None after the last."""
-        self._conductor.send("ready")
-        return self._conductor.recv()
+        self._connection.send("ready")
+        return self._connection.recv()
 
     def start(self):
         _wait_for_device()
@@ -44,8 +43,9 @@ class Turns:
         yield
         self.stop()
 
-    def report(self, *numbers):
-        self._conductor.send((self._seconds, [float(number) for number in numbers], _peak_bytes()))
+    def report(self, *numbers, size=0):
+        """`numbers` are compared between the sides that give any. `size` is the bytes that one unit of work moves."""
+        self._connection.send((self._seconds, [float(number) for number in numbers] or None, _peak_bytes(), size))
 
 
 def _uses_gpu():

@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from benchmarks.suite.libraries import connect
+from benchmarks.suite.libraries import ON_CPU, connect
 
 
 def stall(turns, library, megabytes):
-    """Paceline and plain PyTorch write in the background. The other two have no such call."""
+    """Paceline and plain PyTorch write in the background. The other two have no such call.
+
+    The time runs until the device is idle, so it holds the copies that the save has only queued.
+    """
     side = connect(library, turns)
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2040, bias=False) for _ in range(round(megabytes / 50))))
     for parameter in model.parameters():
@@ -33,7 +36,8 @@ def stall(turns, library, megabytes):
         load(f"{folder}/state")
         shutil.rmtree(folder)
         os.sync()
-        turns.report(*(tensor.min() for tensor in _state_of(model, optimizer)))
+        state = _state_of(model, optimizer)
+        turns.report(*(tensor.min() for tensor in state), size=sum(tensor.nbytes for tensor in state))
 
 
 def _state_of(model, optimizer):
@@ -60,8 +64,13 @@ def _by_hand(side, model, optimizer):
 
     def save(place, background):
         for copy, tensor in zip(copies, tensors, strict=True):
-            copy.copy_(tensor)
-        return writer.submit(torch.save, copies, place)
+            copy.copy_(tensor, non_blocking=True)
+        return writer.submit(write, place, None if ON_CPU else torch.accelerator.current_stream().record_event())
+
+    def write(place, copied):
+        if copied is not None:
+            copied.synchronize()
+        torch.save(copies, place)
 
     def load(place):
         for tensor, saved in zip(tensors, torch.load(place, mmap=True), strict=True):

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from benchmarks.suite.libraries import ON_CPU, connect
+from benchmarks.suite.libraries import ON_CPU, connect, imported
 
 ENCODER = "distilbert/distilbert-base-uncased"
 
@@ -34,15 +34,15 @@ def points(count):
 def encoder_step(turns, library, sequences, tokens, **options):
     side = connect(library, turns, **options)
     model, optimizer = side.trainable(encoder(), 2e-5)
-    ids, labels = texts(1000 * sequences * turns.processes, tokens)
+    ids, labels = texts(1000 * sequences * turns.ranks, tokens)
     order = torch.arange(len(ids))
-    if library in ("fabric", "torch"):  # These deal samples where the others deal batches.
-        order = order.view(-1, turns.processes, sequences).transpose(1, 2).flatten()
+    if library in ("fabric", "torch"):  # These shard by sample, and the others by batch.
+        order = order.view(-1, turns.ranks, sequences).transpose(1, 2).flatten()
     batches = iter(side.loader(TensorDataset(ids[order], labels[order]), sequences))
     for number in turns:
         with turns.timing():
             ids, labels = next(batches)
-            torch.manual_seed(number * turns.processes + turns.rank)  # For the same dropout on every side.
+            torch.manual_seed(number * turns.ranks + turns.rank)  # For the same dropout on every side.
             with side.accumulate(model):
                 loss = model(ids, labels=labels).loss
                 side.backward(loss)
@@ -89,7 +89,7 @@ def mlp_steps(turns, library, steps, **options):
 def evaluation(turns, library, batches):
     side = connect(library, turns)
     model, _ = side.trainable(tiny_mlp(), 1e-3)
-    loader = side.loader(points(16 * batches * turns.processes), 16)
+    loader = side.loader(points(16 * batches * turns.ranks), 16)
     model.eval()
     for _ in turns:
         correct = seen = 0
@@ -101,10 +101,9 @@ def evaluation(turns, library, batches):
 
 
 def trainer_step(turns, library, sequences, tokens):
-    import accelerate
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
-    assert accelerate.Accelerator.__module__.startswith(library)
+    imported(library)
 
     class TakeTurns(TrainerCallback):
         """A turn runs from one step's log to the next, so it holds all that Trainer does."""
@@ -120,7 +119,7 @@ def trainer_step(turns, library, sequences, tokens):
                 control.should_training_stop = turns.wait() is None
                 turns.start()
 
-    count = 1000 * sequences * turns.processes
+    count = 1000 * sequences * turns.ranks
     dataset = [{"input_ids": ids, "labels": label} for ids, label in zip(*texts(count, tokens), strict=True)]
     arguments = TrainingArguments(
         use_cpu=ON_CPU,
