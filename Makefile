@@ -33,8 +33,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.suite $(ARGS)
+# Where the installed Python's torch sees a GPU, the benchmarks use that Python, and nothing is installed.
+BENCH_ON_GPU := $(and $(filter bench,$(MAKECMDGOALS)),$(shell $(PYTHON) -c 'import torch; assert torch.accelerator.is_available()' >/dev/null 2>&1 && echo yes))
+bench: $(if $(BENCH_ON_GPU),,$(VENV)/.dev)
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(BENCH_ON_GPU),$(PYTHON),$(BIN)/python) -m benchmarks.suite $(ARGS)
 
 # torch comes first and alone, so that nothing else chooses its build.
 $(VENV)/.torch:

@@ -36,5 +36,5 @@ nav:
   - Saving: [checkpoints.md, checkpoint-format.md, tracking.md]
   - Large models: [big-models.md, quantization.md, sharding.md, deepspeed.md]
   - Speed: [performance.md, compilation.md, fp8.md, tools.md]
-  - Running: [launching.md, configuration.md, stuck-jobs.md, tpu.md, sagemaker.md]
+  - Running: [launching.md, configuration.md, testing-a-machine.md, stuck-jobs.md, tpu.md, sagemaker.md]
   - Inside: [reference.md, architecture.md, hardware.md]
