@@ -1,12 +1,14 @@
 """Small models and checkpoints for the tests of this folder."""
 
+import functools
 import json
 
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from paceline import init_empty_weights
+from paceline import dispatch_model, init_empty_weights
+from paceline.utils import has_offloaded_params
 
 TOKENS = torch.tensor([[1, 5, 2], [7, 0, 3]])
 
@@ -45,6 +47,35 @@ def net(seed=0, **sizes):
 def empty_net(**sizes):
     with init_empty_weights():
         return Net(**sizes)
+
+
+class Backwards(nn.ModuleList):
+    _no_split_modules = ("Sequential",)
+
+    def forward(self, x):
+        return functools.reduce(lambda x, block: block(x), reversed(self), x)
+
+
+def backwards(folder):
+    """Three blocks of two equal layers, which run in another order than that of their definition."""
+    model = Backwards(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(3))
+    expected = model(torch.ones(4))
+    dispatch_model(model, {"": "disk"}, offload_dir=folder)
+    hooks = {name: layer._hf_hook for name, layer in model.named_modules() if has_offloaded_params(layer)}
+    return model, expected, hooks
+
+
+class Reader(nn.Module):
+    """Computes with its children's weights in several ways, and calls only one of the children."""
+
+    def __init__(self, width=8):
+        super().__init__()
+        self.child, self.other, self.norm = nn.Linear(width, width), nn.Linear(width, width), nn.BatchNorm1d(width)
+
+    def forward(self, x):
+        x = nn.functional.linear(x, self.child.weight) @ self.other.weight.T.to(x.dtype)
+        x = self.other(x.to(self.other.weight.device)) * self.norm.running_var
+        return x + sum(each.mean() for each in self.child.parameters())
 
 
 def save(model, folder, form="safetensors", shards=1, edit=lambda state: None):

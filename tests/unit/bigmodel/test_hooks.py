@@ -1,10 +1,9 @@
 """Where a second device is needed, the meta device plays it."""
 
-import functools
+import copy
 import inspect
 import mmap
-import threading
-import time
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,7 +32,7 @@ from paceline.utils import (
     retie_parameters,
     set_module_tensor_to_device,
 )
-from tests.support.big_models import TOKENS, assert_runs_like, empty_net, net
+from tests.support.big_models import TOKENS, Reader, assert_runs_like, backwards, empty_net, net
 
 
 class Add(ModelHook):
@@ -138,6 +137,39 @@ def test_torchs_awkward_modules_offload(tmp_path, mode):
     with mode():
         torch.testing.assert_close(model(x), expected)
     assert all(each.is_meta for each in model.parameters())
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "offload",
+    [
+        lambda model, folder: cpu_offload(model, offload_buffers=True),
+        lambda model, folder: disk_offload(model, folder).double(),
+        lambda model, folder: dispatch_model(model, {"": "cpu", "1.child": "disk"}, offload_dir=folder),
+        lambda model, folder: copy.deepcopy(disk_offload(model, folder, preload_module_classes=["Sequential"])),
+        lambda model, folder: pickle.loads(pickle.dumps(cpu_offload(model))),
+        lambda model, folder: attach_align_device_hook(model, "cpu", offload=True) or model,
+    ],
+)
+def test_a_parent_that_reads_an_offloaded_childs_weight_gets_its_values(tmp_path, offload, mode):
+    plain = nn.Sequential(nn.Linear(8, 8), Reader())
+    model = offload(copy.deepcopy(plain), tmp_path)
+    dtype = model[1].child.weight.dtype
+    x, plain = torch.randn(2, 8, dtype=dtype), plain.to(dtype)
+    with mode():
+        torch.testing.assert_close(model(x), plain(x))
+        torch.testing.assert_close(model[1](x), plain[1](x))
+        torch.testing.assert_close(model[1].forward(x), plain[1](x))
+    assert model[1].child.weight.is_meta and model.state_dict()["1.child.weight"].is_meta
+    remove_hook_from_submodules(model)
+    assert b"paceline" not in pickle.dumps(model)
+
+
+def test_a_parent_that_reads_a_childs_weight_has_gradients_and_compiles(tmp_path):
+    plain, x = Reader(), torch.randn(2, 8, requires_grad=True)
+    model, expected = disk_offload(copy.deepcopy(plain), tmp_path), torch.autograd.grad(plain(x).sum(), x)
+    for each in (model, torch.compile(model, backend="eager")) * 2:
+        torch.testing.assert_close(torch.autograd.grad(each(x).sum(), x), expected)
 
 
 def test_gradients_flow_through_offloaded_layers(tmp_path):
@@ -252,22 +284,6 @@ def test_layerwise_casting_stores_small_and_computes_large():
     assert small == {"blocks.0.up", "blocks.0.down"}
 
 
-class Backwards(nn.ModuleList):
-    _no_split_modules = ("Sequential",)
-
-    def forward(self, x):
-        return functools.reduce(lambda x, block: block(x), reversed(self), x)
-
-
-def backwards(folder):
-    """Three blocks of two equal layers, which run in another order than that of their definition."""
-    model = Backwards(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(3))
-    expected = model(torch.ones(4))
-    dispatch_model(model, {"": "disk"}, offload_dir=folder)
-    hooks = {name: layer._hf_hook for name, layer in model.named_modules() if has_offloaded_params(layer)}
-    return model, expected, hooks
-
-
 @pytest.mark.skipif(not hasattr(mmap, "MADV_WILLNEED"), reason="this system has no read-ahead advice")
 def test_read_ahead_learns_the_order_and_rests_when_nothing_is_read(tmp_path, monkeypatch):
     """The count of disk reads is a double. The advice goes to the real system."""
@@ -277,11 +293,11 @@ def test_read_ahead_learns_the_order_and_rests_when_nothing_is_read(tmp_path, mo
     model, _, hooks = backwards(tmp_path)
     names = {hook.weights_map["weight"].data_ptr(): name for name, hook in hooks.items()}
 
-    def advised_in(passes):
+    def advised_in(forwards):
         advised.clear()
-        for _ in range(passes):
+        for _ in range(forwards):
             model(torch.ones(4))
-        hooks["0.0"].prefetch.func.__self__.read_ahead._worker.submit(int).result()
+        hooks["0.0"].prefetcher.read_ahead._worker.submit(int).result()
         return [names[each.data_ptr()] for each in advised if each.ndim == 2]
 
     advised_in(2)
@@ -291,50 +307,13 @@ def test_read_ahead_learns_the_order_and_rests_when_nothing_is_read(tmp_path, mo
     assert advised_in(1) == []
 
 
-def test_staging_stays_within_the_room_of_one_layer(tmp_path, monkeypatch):
-    """torch's CPU streams stand in for an accelerator's."""
-    monkeypatch.setattr(prefetch, "_DEVICES_WITH_STREAMS", ("cpu",))
-    model, expected, hooks = backwards(tmp_path)
-    prefetcher, seen = hooks["0.0"].prefetch.func.__self__, []
-
-    def watch(layer, forward, x):
-        seen.append((layer.weight.data_ptr() != layer._hf_hook.weights_map["weight"].data_ptr(), len(pending)))
-        return forward(x)
-
-    pending = prefetcher.stager.pending
-    for layer in map(model.get_submodule, hooks):
-        layer._old_forward = functools.partial(watch, layer, layer._old_forward)
-    for _ in range(3):
-        torch.testing.assert_close(model(torch.ones(4)), expected)
-    assert prefetcher.room == 2 * 80
-    assert max(count for _, count in seen) == 1
-    assert seen[-6:] == [(True, 1)] * 6
-
-
-def test_threads_take_turns_at_the_stager(tmp_path, monkeypatch):
-    monkeypatch.setattr(prefetch, "_DEVICES_WITH_STREAMS", ("cpu",))
-    model, expected, _ = backwards(tmp_path)
-    inside, keep = threading.Lock(), prefetch.Stager.keep
-
-    def keep_alone(stager, steps):
-        assert inside.acquire(blocking=False)
-        time.sleep(0.001)
-        keep(stager, steps)
-        inside.release()
-
-    monkeypatch.setattr(prefetch.Stager, "keep", keep_alone)
-    with ThreadPoolExecutor(4) as pool:
-        for output in pool.map(model, [torch.ones(4)] * 8):
-            torch.testing.assert_close(output, expected)
-
-
 def test_a_weight_tied_to_another_devices_is_not_staged(tmp_path):
     model = dispatch_model(net(), {"": "disk", "embed": "meta"}, "cpu", offload_dir=tmp_path)
-    (step,) = model.head._hf_hook.prefetch.args
-    assert step.tensors == []
+    hook = model.head._hf_hook
+    assert hook.prefetcher.steps[hook].tensors == []
 
 
 def test_prefetching_can_be_turned_off(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("PACELINE_OFFLOAD_PREFETCH", "false")
-        assert all(hook.prefetch is None for hook in backwards(tmp_path)[2].values())
+        assert all(hook.prefetcher is None for hook in backwards(tmp_path)[2].values())

@@ -14,6 +14,7 @@ from paceline._internal.bigmodel.device_map.validate import DeviceMap, lookup
 from paceline._internal.bigmodel.devices import as_device, is_host
 from paceline._internal.bigmodel.errors import WeightsError, listing
 from paceline._internal.bigmodel.mmap_tensors import PathLike, is_mapped, read_weights
+from paceline._internal.runtime.transfers import copy_to, wait_for_uploads
 
 # What a folder is searched for, in this order.
 _PATTERNS = ("model.safetensors", "*.safetensors.index.json", "pytorch_model.bin", "*.index.json")
@@ -83,8 +84,11 @@ def load_state_dict(checkpoint_file: PathLike, device_map: DeviceMap | None = No
             target = as_device("cpu" if device is None or is_host(device) else device)
             key = (value.data_ptr(), value.shape, value.stride(), value.dtype, target) if is_mapped(value) else name
             if key not in copies:  # Copied, so that the caller may overwrite the file.
-                copies[key] = value.detach().to(target, copy=is_mapped(value))
+                copies[key] = (
+                    copy_to(value.detach(), target, value.dtype) if is_mapped(value) else value.detach().to(target)
+                )
             state[name] = copies[key]
+    wait_for_uploads()
     return state
 
 

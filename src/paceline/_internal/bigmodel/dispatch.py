@@ -24,6 +24,7 @@ from paceline._internal.bigmodel.offload_folder import Index
 from paceline._internal.bigmodel.sizes import Scale
 from paceline._internal.bigmodel.tensors import ClassNames
 from paceline._internal.core.errors import SettingError, UsageError
+from paceline._internal.core.transformers_private.model import no_split_modules
 from paceline._internal.runtime.process import warn
 
 _MOVING_METHODS = ("to", "cpu", "cuda", "xpu")
@@ -58,7 +59,7 @@ def dispatch_model(
     getattr(sys.modules.get("paceline.big_modeling"), "check_device_map", validate.check_device_map)(model, device_map)
     layout = _layout(model, device_map, main_device, offload_buffers, preload_module_classes)
     layout.place(state_dict, offload_dir, offload_index)
-    _finish(layout, skip_keys, force_hooks, getattr(model, "_no_split_modules", None))
+    _finish(layout, skip_keys, force_hooks, no_split_modules(model))
     return model
 
 
@@ -107,7 +108,7 @@ def load_checkpoint_and_dispatch(
 
 
 def no_split_or_own(model: nn.Module, no_split: ClassNames) -> ClassNames:
-    return getattr(model, "_no_split_modules", None) if no_split is None else no_split
+    return no_split_modules(model) if no_split is None else no_split
 
 
 def resolve_device_map(

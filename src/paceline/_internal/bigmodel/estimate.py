@@ -17,6 +17,7 @@ from paceline._internal.bigmodel.sizes import CustomDtype, DtypeLike, Scale
 from paceline._internal.bigmodel.tensors import slots, tied_groups
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.packages import require
+from paceline._internal.core.transformers_private.model import no_split_modules
 
 _QUANTIZED: dict[str, DtypeLike] = {"int8": torch.int8, "int4": CustomDtype.INT4}
 # An fp32 weight, its gradient and Adam's two moments. Mixed precision keeps all four, and a 16-bit weight besides.
@@ -45,7 +46,7 @@ def estimate(model: nn.Module, dtype: str) -> Estimate:
     if dtype in _TRAINING_BYTES:
         training = _TRAINING_BYTES[dtype] * sum(each.numel() for each in model.parameters())
         training += sum(each.nbytes for each in model.buffers())
-    largest = max(size(layer.slots) for layer in layers_of(model, getattr(model, "_no_split_modules", None)))
+    largest = max(size(layer.slots) for layer in layers_of(model, no_split_modules(model)))
     return Estimate(dtype, largest, size(slots(model)), training)
 
 

@@ -27,8 +27,10 @@ from paceline._internal.bigmodel.quantized_weights import (
 )
 from paceline._internal.bigmodel.tensors import META, Slot, as_dtype, join, like, placed, slots, tied_groups
 from paceline._internal.core.errors import SettingError, UsageError
+from paceline._internal.core.torch_private.dtensor import is_dtensor
 from paceline._internal.runtime import process
 from paceline._internal.runtime.devices import CPU
+from paceline._internal.runtime.transfers import copy_into, copy_to, wait_for_uploads
 
 
 def load_checkpoint_in_model(
@@ -95,7 +97,7 @@ class WeightsLoader:
         if is_offloaded(self.model):
             raise UsageError("This model is offloaded already. Call remove_hook_from_submodules(model) first.")
         self.dtype = None if self.dtype is None else as_dtype(self.dtype)
-        if broadcast or any(_is_sharded(slot.tensor) for slot in slots(self.model)):
+        if broadcast or any(is_dtensor(slot.tensor) for slot in slots(self.model)):
             if device_map is not None:
                 raise SettingError("A device_map cannot place a sharded or a broadcast model. Leave it out.")
             if broadcast and not full_state_dict:
@@ -117,6 +119,7 @@ class WeightsLoader:
                 entry = self._load_one(checkpoint, key, group, device_map)
                 index.update({slot.name: entry for slot in group} if entry else {})
                 advance(checkpoint.outlines[key].nbytes)
+        wait_for_uploads()
         for name, module in self.model.named_modules():
             if join(name, "_extra_state") in checkpoint:
                 module.set_extra_state(checkpoint[join(name, "_extra_state")])
@@ -195,11 +198,11 @@ class WeightsLoader:
             if is_quantized(old):
                 copies[device] = quantized_weight(first, key, checkpoint, dtype, device)
             elif old.device == device and old.dtype == dtype and not is_mapped(old):
-                old.detach().copy_(data)  # An optimizer may hold this very tensor.
+                copy_into(old.detach(), data)  # An optimizer may hold this very tensor.
                 copies[device] = old
             else:
                 # A copy, so that the stream of offloaded layers cannot push it out of RAM.
-                copies[device] = placed(old, data.to(device, dtype, copy=True), device)
+                copies[device] = placed(old, copy_to(data, device, dtype), device)
         if copies:
             for slot, target in zip(group, targets, strict=True):
                 slot.put(copies[target or next(iter(copies))])
@@ -231,7 +234,7 @@ class WeightsLoader:
             if here.world.rank == 0 or not broadcast:
                 checkpoint = Checkpoint(location)
                 saved = {group[0].name: checkpoint[key] for key, group in self._match(checkpoint)}
-            if full_state_dict and any(_is_sharded(each) for each in saved.values()):
+            if full_state_dict and any(is_dtensor(each) for each in saved.values()):
                 failure = f"{location} holds one process's shards. Pass full_state_dict=False."
         except (WeightsError, OSError) as error:
             failure = str(error)
@@ -245,10 +248,10 @@ class WeightsLoader:
             device = here.device if old.is_meta else old.device
             if data is None:
                 data = torch.empty(old.shape, dtype=dtype, device=device)
-            data = data.detach().to(device, dtype, copy=True)
+            data = copy_to(data.detach(), device, dtype)
             if broadcast:
                 here.world.broadcast(data := data.contiguous())
-            if _is_sharded(old) and not _is_sharded(data):
+            if is_dtensor(old) and not is_dtensor(data):
                 data = _shard_like(old, data)
             if old.is_meta or old.dtype != dtype:
                 new = like(old, data)
@@ -256,10 +259,7 @@ class WeightsLoader:
                     slot.put(new)
             else:
                 old.detach().copy_(data)
-
-
-def _is_sharded(tensor: object) -> bool:
-    return type(tensor).__name__ == "DTensor"
+        wait_for_uploads()
 
 
 def _shard_like(sharded: Any, whole: Tensor) -> Tensor:

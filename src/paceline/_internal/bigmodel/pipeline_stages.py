@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.torch_private import pytree
 
 _ROOT = "model"
 

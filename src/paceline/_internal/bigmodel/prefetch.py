@@ -7,20 +7,22 @@ import functools
 import itertools
 import mmap
 import sys
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline._internal.bigmodel.mmap_tensors import is_mapped
+from paceline._internal.runtime import transfers
+from paceline._internal.runtime.pinned_memory import pin_in_place
 
 # Linux reads no more than its read-ahead window for one piece of advice, and this is that window's default.
 _ADVICE_BYTES = 128 * 1024
 _STEPS_PER_LOOK = 8  # While read-ahead rests. Each look is a system call.
-_DEVICES_WITH_STREAMS = ("cuda", "xpu")
 
 
 @dataclass(eq=False)
@@ -30,28 +32,38 @@ class PrefetchStep:
     tensors: list[tuple[Tensor, torch.dtype]]
     is_read_whole: bool = True
     next: PrefetchStep | None = None
+    ends_call: bool = False
 
     @functools.cached_property
     def size(self) -> int:
         return sum(tensor.numel() * dtype.itemsize for tensor, dtype in self.tensors)
 
 
+class _Fetch(NamedTuple):
+    upload: transfers.Upload
+    copies: dict[int, Tensor]
+
+    def join(self) -> dict[int, Tensor]:
+        self.upload.join()
+        return self.copies
+
+
 class ReadAhead:
     """Asks the system for the pages of coming steps. It rests while the process reads nothing from disk."""
 
-    def __init__(self, worker: ThreadPoolExecutor) -> None:
-        self._worker = worker
+    def __init__(self) -> None:
+        self._worker = ThreadPoolExecutor(1, "paceline-read-ahead")
         self._asked: set[PrefetchStep] = set()
         self._reads_seen = -1
         self._steps_seen = self._steps_to_rest = 0
 
-    def is_needed(self, pass_length: int) -> bool:
+    def is_needed(self, steps_per_forward: int) -> bool:
         self._steps_seen += 1
         if self._steps_to_rest == 0 and self._steps_seen % _STEPS_PER_LOOK != 1:
             return False
         reads = _disk_reads()
         if reads != self._reads_seen:
-            self._reads_seen, self._steps_to_rest = reads, pass_length
+            self._reads_seen, self._steps_to_rest = reads, steps_per_forward
         elif self._steps_to_rest == 0:
             self._asked.clear()
             return False
@@ -66,95 +78,106 @@ class ReadAhead:
             self._worker.submit(_advise, tensors)
 
 
-class Stager:
-    """Copies coming steps to an accelerator, through pinned memory and on a stream of its own."""
+class Uploader:
+    """Keeps the coming steps on their way to an accelerator.
 
-    def __init__(self, worker: ThreadPoolExecutor, device: torch.device) -> None:
-        self._worker, self._device = worker, device
-        self._api: Any = torch.get_device_module(device)
-        self._stream = self._api.Stream(device)
-        self.pending: dict[PrefetchStep, Future[tuple[list[Tensor], Any]]] = {}
+    Between two calls of the model a script may change its offloaded weights. So nothing is fetched past the end of the
+    outermost call, and that call returns only when the device has read the weights, though it may still be computing.
+    """
 
-    def take(self, step: PrefetchStep) -> dict[int, Tensor]:
-        """The step's copies, by the `id` of their sources. The current stream waits for them."""
-        if step not in self.pending:
-            return {}
-        copies, copied = self.pending.pop(step).result()
-        stream = self._api.current_stream(self._device)
-        copied.wait(stream)
-        if self._device.type != "cpu":
-            for each in copies:
-                each.record_stream(stream)
-        return {id(source): each for (source, _), each in zip(step.tensors, copies, strict=True)}
+    def __init__(self, link: transfers.Link, steps: Iterable[PrefetchStep]) -> None:
+        self._link = link
+        self._to_pin = [tensor for step in steps for tensor, dtype in step.tensors if _is_worth_pinning(tensor, dtype)]
+        self._outermost: dict[int, nn.Module] = {}  # By thread.
+        self._last: PrefetchStep | None = None
+        self.pending: dict[PrefetchStep, _Fetch] = {}
 
-    def keep(self, steps: list[PrefetchStep]) -> None:
+    def begin(self, module: nn.Module) -> None:
+        if self._to_pin:  # Not at dispatch, when the code that loaded the weights may still hold them.
+            tensors, self._to_pin = self._to_pin, []
+            pin_in_place(tensors, self._link.device)
+        # A call that raised an error never ended, so the same module may begin again.
+        if self._outermost.setdefault(threading.get_ident(), module) is module:
+            self._last = None
+            self._keep([])
+
+    def end(self, module: nn.Module) -> None:
+        if self._outermost.get(threading.get_ident()) is module:
+            del self._outermost[threading.get_ident()]
+            if self._last is not None:
+                self._last.ends_call = True
+            self._keep([])
+            self._link.side_stream.synchronize()
+
+    def arrive(self, step: PrefetchStep, coming: list[PrefetchStep]) -> dict[int, Tensor]:
+        if self._last is not None:
+            self._last.ends_call = False
+        self._last, wanted = step, [step]
+        for each in coming:
+            if wanted[-1].ends_call:
+                break
+            wanted.append(each)
+        self._keep(wanted)
+        return self.pending.pop(step).join()
+
+    def _keep(self, steps: list[PrefetchStep]) -> None:
         """Have these steps on their way, and no others."""
         for step in self.pending.keys() - steps:
-            self.pending.pop(step).cancel()
+            self.pending.pop(step).upload.cancel()
         for step in steps:
             if step not in self.pending:
-                earlier_work = self._api.Event()
-                earlier_work.record(self._api.current_stream(self._device))
-                self.pending[step] = self._worker.submit(self._copy, step, earlier_work)
-
-    def _copy(self, step: PrefetchStep, earlier_work: Any) -> tuple[list[Tensor], Any]:
-        pin = self._device.type != "cpu"
-        if pin:
-            self._api.set_device(self._device)
-        # torch's allocator reuses a pinned buffer once the copy from it is done.
-        pinned = [torch.empty_like(each, dtype=dtype, pin_memory=pin).copy_(each) for each, dtype in step.tensors]
-        # Earlier layers hold their memory until they have run, and the host may be far ahead of the device.
-        earlier_work.synchronize()
-        with self._api.stream(self._stream):
-            copies = [each.to(self._device, non_blocking=True) for each in pinned]
-            copied = self._api.Event()
-            copied.record(self._stream)
-        return copies, copied
+                upload = transfers.Upload(self._link)
+                copies = {id(tensor): upload.add(tensor, dtype) for tensor, dtype in step.tensors}
+                self.pending[step] = _Fetch(upload, copies)
 
 
 class Prefetcher:
     """Expects each step to be followed by what followed it last time, and at first by the next in the model.
 
     Args:
+        steps: By the hook that loads each.
         room: Bytes that the running step and the fetched ones may take together.
     """
 
-    def __init__(self, steps: list[PrefetchStep], device: torch.device, room: int) -> None:
-        for step, following in itertools.pairwise(steps):
+    def __init__(self, steps: Mapping[Any, PrefetchStep], device: torch.device, room: int) -> None:
+        for step, following in itertools.pairwise(steps.values()):
             step.next = following
-        self.room, self._count = room, len(steps)
+        self.steps, self.room = steps, room
         self._last: PrefetchStep | None = None
-        on_disk = any(is_mapped(tensor) for step in steps for tensor, _ in step.tensors)
-        can_advise = hasattr(mmap, "MADV_WILLNEED")
-        self.read_ahead = ReadAhead(_worker("read-ahead")) if on_disk and can_advise else None
-        self.stager = Stager(_worker("stager"), device) if device.type in _DEVICES_WITH_STREAMS else None
+        on_disk = any(is_mapped(tensor) for step in steps.values() for tensor, _ in step.tensors)
+        self.read_ahead = ReadAhead() if on_disk and hasattr(mmap, "MADV_WILLNEED") else None
+        link = transfers.link_to(device)
+        self.uploader = None if link is None else Uploader(link, steps.values())
 
-    def arrive(self, step: PrefetchStep) -> dict[int, Tensor]:
-        """`step` is about to run. Returns the copies that are ready for it, by the `id` of their sources."""
+    def arrive(self, hook: object) -> dict[int, Tensor]:
+        """The hook's module is about to run. Returns its tensors on the device, by the `id` of their sources."""
+        step = self.steps[hook]
         if self._last is not None and self._last is not step:
             self._last.next = step
         self._last = step
-        if self.read_ahead is not None and self.read_ahead.is_needed(self._count):
+        if self.read_ahead is not None and self.read_ahead.is_needed(len(self.steps)):
             # The page cache is the system's to reclaim, so the running step takes none of the room.
-            self.read_ahead.ask([step, *(self._coming(step, self.room) or filter(None, [step.next]))])
-        if self.stager is None:
-            return {}
-        ready = self.stager.take(step)
-        self.stager.keep(self._coming(step, self.room - step.size))
-        return ready
+            self.read_ahead.ask([step, *(_coming(step, self.room) or filter(None, [step.next]))])
+        return {} if self.uploader is None else self.uploader.arrive(step, _coming(step, self.room - step.size))
 
-    def _coming(self, step: PrefetchStep, room: int) -> list[PrefetchStep]:
-        coming: dict[PrefetchStep, None] = {}
-        following = step.next
-        while following is not None and following is not step and following not in coming and following.size <= room:
-            coming[following] = None
-            room -= following.size
-            following = following.next
-        return list(coming)
+    def peek(self, hook: object) -> dict[int, Tensor]:
+        """The same, if they are on their way already, for a module that is not about to run."""
+        fetch = self.uploader.pending.get(self.steps[hook]) if self.uploader is not None else None
+        return {} if fetch is None else fetch.join()
 
 
-def _worker(name: str) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, f"paceline-{name}")
+def _coming(step: PrefetchStep, room: int) -> list[PrefetchStep]:
+    coming: dict[PrefetchStep, None] = {}
+    following = step.next
+    while following is not None and following is not step and following not in coming and following.size <= room:
+        coming[following] = None
+        room -= following.size
+        following = following.next
+    return list(coming)
+
+
+def _is_worth_pinning(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.nbytes > transfers.SMALL_BYTES and tensor.dtype == dtype and not is_mapped(tensor)
 
 
 def _disk_reads() -> int:

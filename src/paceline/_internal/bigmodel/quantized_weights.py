@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paceline._internal.bigmodel.errors import WeightsError
 from paceline._internal.bigmodel.tensors import Slot, like, placed
+from paceline._internal.runtime.transfers import copy_to
 
 _FOUR_BIT_PARTS = (
     "absmax",
@@ -67,7 +68,7 @@ def quantized_weight(
         if not is_eight_bit(old):
             vars(template).update(bnb_quantized=False, module=slot.owner)
         return placed(template, template.data, device)
-    data = saved[key].to(device, copy=True)
+    data = copy_to(saved[key], device, saved[key].dtype)
     if is_eight_bit(old):
         weight = like(old, data)
         vars(weight).update(CB=weight.data, SCB=saved[scales[0]].to(device, copy=True))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from paceline._internal.bigmodel.tensors import ClassNames, as_dtype, is_named, join, named_module_tensors
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.transformers_private.model import no_split_modules
 
 
 class CustomDtype(enum.Enum):
@@ -116,4 +117,4 @@ def calculate_maximum_sizes(model: nn.Module) -> tuple[int, tuple[int, list[str]
     """The model's size, and `get_max_layer_size` of it."""
     sizes = compute_module_sizes(model)
     parts = [*model.named_parameters(recurse=False), *model.named_children(), *model.named_buffers(recurse=False)]
-    return sizes[""], get_max_layer_size(parts, sizes, getattr(model, "_no_split_modules", None))
+    return sizes[""], get_max_layer_size(parts, sizes, no_split_modules(model))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from paceline._internal.bigmodel.devices import Device, as_device
 from paceline._internal.bigmodel.errors import WeightsError
 from paceline._internal.core.errors import SettingError, suggestion
+from paceline._internal.core.torch_private import module as private
 from paceline._internal.runtime.memory import clear_device_cache
 
 META = torch.device("meta")
@@ -28,26 +30,28 @@ class Slot(NamedTuple):
     name: str
     owner: nn.Module
     key: str
-    table: dict[str, Any]
+    is_buffer: bool
+
+    @property
+    def table(self) -> dict[str, Any]:
+        parameters = private.parameter_table(self.owner)
+        return parameters if self.key in parameters else private.buffer_table(self.owner)
 
     @property
     def tensor(self) -> Tensor:
-        tensor: Tensor = self.table[self.key]
+        """What the module really holds, which for an offloaded tensor is the placeholder."""
+        tensor: Tensor = dict.__getitem__(self.table, self.key)
         return tensor
 
     @property
-    def is_buffer(self) -> bool:
-        return self.table is self.owner._buffers
-
-    @property
     def is_persistent(self) -> bool:
-        return self.key not in self.owner._non_persistent_buffers_set
+        return self.key not in private.non_persistent_buffer_names(self.owner)
 
     def put(self, tensor: Tensor) -> None:
-        """Unlike `setattr`, this passes by registration hooks, such as that of `init_empty_weights`."""
+        """Unlike `setattr`, this runs no registration hook, such as that of `init_empty_weights`."""
         self.table[self.key] = tensor
-        if isinstance(self.owner, nn.RNNBase):  # It keeps a second list of its weights.
-            self.owner._flat_weights = [getattr(self.owner, name, None) for name in self.owner._flat_weights_names]
+        if isinstance(self.owner, nn.RNNBase):
+            private.refresh_flat_weights(self.owner)
 
 
 def join(prefix: str, name: str) -> str:
@@ -60,18 +64,19 @@ def is_named(module: object, class_names: ClassNames) -> bool:
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """The submodules that can be called, under every name that they have."""
-    return [(k, v) for k, v in module._modules.items() if v is not None and not isinstance(v, CONTAINERS)]
+    named = private.submodule_table(module).items()
+    return [(name, child) for name, child in named if child is not None and not isinstance(child, CONTAINERS)]
 
 
 def slots(module: nn.Module, recurse: bool = True, prefix: str = "") -> list[Slot]:
     """Every slot that holds a tensor. A tied tensor appears once for each of its names."""
     found = [
-        Slot(prefix + key, module, key, table)
-        for table in (module._parameters, module._buffers)
-        for key, tensor in table.items()
+        Slot(prefix + key, module, key, is_buffer)
+        for table, is_buffer in ((private.parameter_table(module), False), (private.buffer_table(module), True))
+        for key, tensor in dict.items(table)
         if tensor is not None
     ]
-    for key, child in module._modules.items():
+    for key, child in private.submodule_table(module).items():
         if child is not None and (recurse or isinstance(child, CONTAINERS)):
             found += slots(child, True, f"{prefix}{key}.")
     return found
@@ -87,13 +92,10 @@ def tied_groups(found: Iterable[Slot]) -> list[list[Slot]]:
 
 def find_slot(module: nn.Module, name: str) -> Slot:
     path, _, key = name.rpartition(".")
-    try:
-        owner = module.get_submodule(path)
-    except AttributeError:
-        owner = nn.Module()
-    for table in (owner._parameters, owner._buffers):
-        if table.get(key) is not None:
-            return Slot(name, owner, key, table)
+    with suppress(AttributeError):
+        for slot in slots(module.get_submodule(path), recurse=False):
+            if slot.name == key:
+                return slot._replace(name=name)
     hint = suggestion(name, (slot.name for slot in slots(module)))
     raise SettingError(f"{type(module).__name__} has no parameter or buffer named {name}.{hint}")
 

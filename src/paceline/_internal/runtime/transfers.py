@@ -41,20 +41,25 @@ def link_to(device: torch.device) -> Link | None:
 
 def is_dense_on_host(tensor: Any) -> bool:
     """Whether copying the tensor's bytes is all that `to` would do."""
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
-        return False
-    return not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    return _is_dense(tensor) and tensor.is_cpu
 
 
 def copy_to(source: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """`source.to(device, dtype, copy=True)`. Streams other than the current one need `wait_for_uploads`."""
-    link = link_to(device)
-    if link is None or not is_dense_on_host(source) or source.nbytes <= SMALL_BYTES or source.is_pinned():
+    if _link_for_buffers(source, device) is None:
         return source.to(device, dtype, copy=True)
+    return copy_into(torch.empty_like(source, dtype=dtype, device=device), source)
+
+
+def copy_into(target: Tensor, source: Tensor) -> Tensor:
+    """`target.copy_(source)`, in the same way."""
+    link = _link_for_buffers(source, target.device)
+    if link is None or not _is_dense(target) or target.shape != source.shape or not _has_no_gaps(target):
+        return target.copy_(source)
     upload = Upload(link)
-    copy = upload.add(source, dtype)
+    upload.add_into(target, source)
     upload.join()
-    return copy
+    return target
 
 
 def wait_for_uploads() -> None:
@@ -148,24 +153,29 @@ class Upload:
 
     def add(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """The source is read at some time before `join` returns or, if it is pinned, before the side stream is idle."""
-        target, is_free = self._allocate(source, dtype)
+        target = torch.empty_like(source, dtype=dtype, device=self._link.device)
+        self.add_into(target, source)
+        return target
+
+    def add_into(self, target: Tensor, source: Tensor) -> None:
+        """`add`, for a target without gaps that exists already."""
+        is_free, dtype = self._claim(target), target.dtype
         if source.dtype == dtype and source.stride() == target.stride() and source.is_pinned():
             self._copied.append(self._link.send(target, source, is_free))
         elif target.nbytes <= SMALL_BYTES:
             self._copied.append(self._link.send_snapshot(target, source, is_free))
         else:
-            if source.stride() != target.stride():  # It has gaps or overlaps.
+            if source.stride() != target.stride():
                 source = torch.empty_like(target, device="cpu").copy_(source)
             size = min(_BUFFER_BYTES, max(SMALL_BYTES, -(-target.nbytes // self._link.threads)))
             length = -(-size // dtype.itemsize)
             chunks = (each.as_strided([each.numel()], [1]).split(length) for each in (target, source))
             self._tasks += [self._link.workers.submit(self._send, *pair, is_free) for pair in zip(*chunks, strict=True)]
-        return target
 
     def add_snapshot(self, source: Tensor) -> Tensor:
         """The source is read before this returns."""
-        target, is_free = self._allocate(source, source.dtype)
-        self._copied.append(self._link.send_snapshot(target, source, is_free))
+        target = torch.empty_like(source, device=self._link.device)
+        self._copied.append(self._link.send_snapshot(target, source, self._claim(target)))
         return target
 
     def join(self) -> None:
@@ -190,11 +200,11 @@ class Upload:
         for each in () if self._is_awaited else self._copied:
             self._stream.wait_event(each)
 
-    def _allocate(self, source: Tensor, dtype: torch.dtype) -> tuple[Tensor, Any]:
-        """Also returns the event after the kernels that used this memory before."""
+    def _claim(self, target: Tensor) -> Any:
+        """Returns the event after the kernels that used this memory before."""
         self._is_awaited = False
-        self._targets.append(torch.empty_like(source, dtype=dtype, device=self._link.device))
-        return self._targets[-1], self._stream.record_event()
+        self._targets.append(target)
+        return self._stream.record_event()
 
     def _send(self, target: Tensor, source: Tensor, is_free: Any) -> None:
         with torch.inference_mode():  # The mode is per thread, and only in it can every tensor be written to.
@@ -221,6 +231,22 @@ class Download:
     def wait(self) -> None:
         with self._link.api.device(self._link.device):  # The caller may be a new thread.
             self._copied.synchronize()
+
+
+def _is_dense(tensor: Any) -> bool:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        return False
+    return not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+def _has_no_gaps(tensor: Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def _link_for_buffers(source: Tensor, device: torch.device) -> Link | None:
+    """None where torch's own blocking copy is as fast."""
+    link = link_to(device) if is_dense_on_host(source) and source.nbytes > SMALL_BYTES else None
+    return None if link is None or source.is_pinned() else link
 
 
 def _empty_pinned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -19,6 +19,23 @@ def test_tables_are_the_ones_that_the_module_reads():
     assert vars(model)[private.SUBMODULES_ATTRIBUTE] is private.submodule_table(model)
 
 
+def test_a_replaced_table_sees_reads_and_the_methods_that_make_them():
+    class Table(dict):
+        def items(self):
+            readers.add(inspect.stack(0)[1].function)
+            return super().items()
+
+        def __getitem__(self, key):
+            return "looked up"
+
+    model, readers = nn.Linear(2, 2), set()
+    private.replace_table(model, private.parameter_table(model), Table(private.parameter_table(model)))
+    private.replace_table(model, private.buffer_table(model), {"count": torch.ones(1)})
+    assert model.weight == "looked up" and model.count == 1
+    model.float().load_state_dict(model.state_dict())
+    assert readers == set(private.TENSOR_MANAGING_METHODS)
+
+
 def test_a_recurrent_layer_computes_with_replaced_weights():
     rnn = nn.RNN(2, 2)
     table = private.parameter_table(rnn)

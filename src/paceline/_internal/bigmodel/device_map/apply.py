@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -16,7 +15,7 @@ from paceline._internal.bigmodel.errors import WeightsError, listing
 from paceline._internal.bigmodel.hooks.align_devices import AlignDevicesHook, may_be_offloaded
 from paceline._internal.bigmodel.hooks.attach import loads_as_a_whole
 from paceline._internal.bigmodel.hooks.base import ModelHook, SequentialHook, connect, hooks_of, remove_hook_from_module
-from paceline._internal.bigmodel.hooks.forward_scope import PassManager
+from paceline._internal.bigmodel.hooks.forward_scope import ModelScope
 from paceline._internal.bigmodel.mmap_tensors import PathLike, is_mapped, sources_of
 from paceline._internal.bigmodel.offload_folder import (
     Index,
@@ -29,11 +28,22 @@ from paceline._internal.bigmodel.offload_folder import (
 from paceline._internal.bigmodel.placeholders import remembered_values
 from paceline._internal.bigmodel.prefetch import Prefetcher, PrefetchStep
 from paceline._internal.bigmodel.progress import progress
-from paceline._internal.bigmodel.tensors import ClassNames, Slot, bare, children, join, placed, slots, tied_groups
+from paceline._internal.bigmodel.tensors import (
+    ClassNames,
+    Slot,
+    bare,
+    children,
+    is_parameter_subclass,
+    join,
+    placed,
+    slots,
+    tied_groups,
+)
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings.offloading import OFFLOAD_PREFETCH
 from paceline._internal.runtime.devices import CPU
 from paceline._internal.runtime.process import warn
+from paceline._internal.runtime.transfers import copy_to, is_dense_on_host, wait_for_uploads
 
 
 @dataclass(eq=False)
@@ -69,6 +79,7 @@ class DeviceMapPlan:
         as_device(self.main_device)
         self.devices = {DISK if each == DISK else as_device(each) for each in self.device_map.values()}
         self.units = list(self._units(self.model, "", set()))
+        self._hooks: dict[nn.Module, AlignDevicesHook] = {}
         self._steps: dict[AlignDevicesHook, PrefetchStep] = {}
 
     def is_offloading(self, device: Device | None) -> bool:
@@ -99,7 +110,7 @@ class DeviceMapPlan:
                 group, data = work.pop()
                 old, size = group[0].tensor, bytes_to_move(group, data)
                 copies = {
-                    home: old if old.device == home and _is_same(old, data) else placed(old, data.to(old.dtype), home)
+                    home: old if old.device == home and _is_same(old, data) else _moved(old, data, home)
                     for home in (homes[slot.name] for slot in group)
                     if isinstance(home, torch.device)
                 }
@@ -124,13 +135,13 @@ class DeviceMapPlan:
                     else:
                         self.weights[slot.name] = data
                 advance(size)
+        wait_for_uploads()
         self.index = {name: entry for name, entry in {**saved.index, **written}.items() if name in self.weights}
         if folder is not None:
             save_offload_index(written, folder)
 
     def attach_hooks(self, skip_keys: SkipKeys) -> None:
         weights = OffloadedWeightsLoader(self.weights, index=self.index)
-        hooked: list[tuple[nn.Module, AlignDevicesHook]] = []
         is_cpu_only = {*self.devices, as_device(self.main_device)} <= {CPU, DISK}
         for unit in self.units:
             offloaded = [slot for slot in unit.slots if slot.name in self.weights]
@@ -138,7 +149,7 @@ class DeviceMapPlan:
             if unit.device is None or not (is_named or offloaded or (not is_cpu_only and _has_tensors(unit.module))):
                 continue
             hook = AlignDevicesHook(unit.device, bool(offloaded), unit.name == "", skip_keys=skip_keys)
-            hooked.append((unit.module, hook))
+            self._hooks[unit.module] = hook
             if offloaded:
                 hook.weights_map = PrefixedDataset(weights, f"{unit.name}." if unit.name else "")
                 hook.offload_buffers, hook.place_submodules = self.offload_buffers, unit.is_whole
@@ -149,11 +160,11 @@ class DeviceMapPlan:
                 is_sparse = isinstance(unit.module, nn.Embedding) and as_device(unit.device) == CPU
                 if as_device(unit.device) == as_device(self.main_device):
                     # A tensor that is tied to one on another GPU lies there, and cannot be pinned.
-                    on_host = [(each, dtype) for each, dtype in tensors if type(each) is Tensor and each.is_cpu]
+                    on_host = [(each, dtype) for each, dtype in tensors if is_dense_on_host(each)]
                     self._steps[hook] = PrefetchStep(on_host, not is_sparse)
             _connect_first(unit.module, hook)
         if self.weights:
-            hooked[0][1].around_pass = PassManager(hooked, sources_of(self.weights.values()))
+            self._hooks[self.model].scopes = (ModelScope(list(self._hooks.items()), sources_of(self.weights.values())),)
 
     def start_prefetching(self, no_split: ClassNames, budget: int | None = None, layers: int = 1) -> None:
         """Fetch within the room that a device map leaves for the largest layer, or within the rest of `budget`."""
@@ -168,9 +179,13 @@ class DeviceMapPlan:
         if budget is not None and main != CPU:
             resident = (group[0].tensor for group in tied_groups(slots(self.model)))
             room = max(room, budget - sum(each.nbytes for each in resident if each.device == main))
-        prefetcher = Prefetcher(list(self._steps.values()), main, room)
-        for hook, step in self._steps.items():
-            hook.prefetch = functools.partial(prefetcher.arrive, step)
+        prefetcher = Prefetcher(self._steps, main, room)
+        for hook in self._steps:
+            hook.prefetcher = prefetcher
+        if prefetcher.uploader is not None:
+            for module, hook in self._hooks.items():
+                if any(self._hooks.get(each) in self._steps for each in module.modules()):
+                    hook.scopes += (prefetcher.uploader,)
 
     def _units(self, module: nn.Module, name: str, seen: set[nn.Module]) -> Iterator[_Unit]:
         if module in seen:
@@ -214,6 +229,12 @@ class DeviceMapPlan:
                 remove_hook_from_module(module)
                 if others:
                     connect(module, others[0] if len(others) == 1 else SequentialHook(*others))
+
+
+def _moved(old: Tensor, data: Tensor, device: torch.device) -> Tensor:
+    if data.device != device and not is_parameter_subclass(old):  # Such a class has to do the move itself.
+        data = copy_to(data, device, old.dtype)
+    return placed(old, data.to(old.dtype), device)
 
 
 def _is_same(tensor: Tensor, data: Tensor) -> bool:

@@ -49,7 +49,7 @@ class _Cluster:
 
 def layers_of(module: nn.Module, no_split: ClassNames, name: str = "") -> Iterator[Layer]:
     inner, prefix = children(module), f"{name}." if name else ""
-    is_parametrized = "parametrizations" in module._modules
+    is_parametrized = nn.utils.parametrize.is_parametrized(module)
     if not inner or is_parametrized or is_named(module, no_split) or loads_as_a_whole(module, None):
         yield Layer([name], slots(module, prefix=prefix))
         return

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +14,12 @@ from torch import Tensor, nn
 from paceline._internal.bigmodel.devices import Device, SkipKeys, as_device, move, stays_put
 from paceline._internal.bigmodel.errors import WeightsError
 from paceline._internal.bigmodel.hooks.base import Arguments, ModelHook, hooks_of
+from paceline._internal.bigmodel.hooks.lazy_tables import make_lazy, make_plain
+from paceline._internal.bigmodel.hooks.uncompiled import uncompiled
 from paceline._internal.bigmodel.mmap_tensors import is_mapped, require_unchanged, sources_of, spill
 from paceline._internal.bigmodel.offload_folder import OffloadedWeightsLoader, stored_in
 from paceline._internal.bigmodel.placeholders import drop_cached_weight, vacate
+from paceline._internal.bigmodel.prefetch import Prefetcher
 from paceline._internal.bigmodel.tensors import (
     META,
     Replacements,
@@ -25,6 +27,7 @@ from paceline._internal.bigmodel.tensors import (
     TiedCopies,
     bare,
     is_parameter_subclass,
+    join,
     placed,
     set_module_tensor_to_device,
     slots,
@@ -33,12 +36,16 @@ from paceline._internal.bigmodel.tensors import (
 from paceline._internal.core.nested import find_device
 from paceline._internal.runtime.devices import CPU
 
-if TYPE_CHECKING:
-    from paceline._internal.bigmodel.hooks.forward_scope import PassManager
-
-swapping = threading.RLock()
+_swapping = threading.RLock()  # It also guards the prefetcher, which all of a model's hooks share.
 _restored = Replacements()
-_hidden_from_compiler: dict[Callable[..., None], Callable[..., None]] = {}
+
+
+class Scope(Protocol):
+    """Work that a dispatched model does around a module's forward."""
+
+    def begin(self, module: nn.Module) -> None: ...
+
+    def end(self, module: nn.Module) -> None: ...
 
 
 class AlignDevicesHook(ModelHook):
@@ -53,6 +60,10 @@ class AlignDevicesHook(ModelHook):
         skip_keys: Keys of inputs and outputs that are not moved.
         tied_params_map: See `set_module_tensor_to_device`.
     """
+
+    # `dispatch_model` sets these two. They are not pickled.
+    prefetcher: Prefetcher | None = None
+    scopes: tuple[Scope, ...] = ()
 
     def __init__(
         self,
@@ -75,8 +86,6 @@ class AlignDevicesHook(ModelHook):
         self.tied_params_map = tied_params_map
         self.original_devices: dict[str, torch.device] = {}
         self.input_device: torch.device | None = None
-        self.prefetch: Callable[[], dict[int, Tensor]] | None = None
-        self.around_pass: PassManager | None = None
         self._displaced: list[tuple[Slot, Tensor]] = []
         self._threads: set[int] = set()  # Those that loaded the weights for one call.
         self._users: set[object] = set()  # The weights stay until the last thread or block is done with them.
@@ -86,7 +95,7 @@ class AlignDevicesHook(ModelHook):
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "prefetch": None, "around_pass": None, "_threads": set(), "_users": set()}
+        return {**vars(self), "prefetcher": None, "scopes": (), "_threads": set(), "_users": set()}
 
     def init_hook(self, module: nn.Module) -> nn.Module:
         if self.offload:
@@ -115,24 +124,21 @@ class AlignDevicesHook(ModelHook):
                 if is_ours:  # Another kind of map may have to read the tensor to tell its shape.
                     _require_fit(slot.tensor, stored_in(self.weights_map, slot.name))
                 vacate(slot)
+                make_lazy(slot, self._read)
 
     def pre_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Arguments:
-        if self.around_pass is not None:
-            _uncompiled(_begin_pass)(self.around_pass, module)
+        if self.offload or self.scopes:
+            uncompiled(_begin_call)(self, module)
         if self.io_same_device:
             self.input_device = find_device([args, kwargs])
-        if self.offload:
-            _uncompiled(_load_for_thread)(self, module)
         if self.execution_device is None or stays_put(self.execution_device):
             return args, kwargs
         device = as_device(self.execution_device)
         return move(args, device), move(kwargs, device, self.skip_keys)
 
     def post_forward(self, module: nn.Module, output: Any) -> Any:
-        if self._threads:
-            _uncompiled(_unload_for_thread)(self)
-        if self.around_pass is not None:
-            _uncompiled(_end_pass)(self.around_pass)
+        if self._threads or self.scopes:
+            uncompiled(_end_call)(self, module)
         if self.io_same_device and self.input_device is not None and self.input_device != META:
             return move(output, self.input_device, self.skip_keys)
         return output
@@ -144,6 +150,7 @@ class AlignDevicesHook(ModelHook):
         self.unload(None)
         weights = self.weights_map if self.weights_map is not None else {}
         for slot in slots(module, self.place_submodules):
+            make_plain(slot.owner)
             old, device = slot.tensor, self.original_devices.get(slot.name, META)
             if device != META and old.is_meta and slot.name in weights:
                 slot.put(_restored.of(old, functools.partial(_restore, old, stored_in(weights, slot.name), device)))
@@ -155,13 +162,13 @@ class AlignDevicesHook(ModelHook):
         self, module: nn.Module, user: object, device: Device | None, fetched: Mapping[int, Tensor] | None = None
     ) -> None:
         """Put the weights in the module, until `unload` is called for the same user."""
-        with swapping:
+        with _swapping:
             if not self._displaced:
-                self._swap_in(module, CPU if device is None else as_device(device), fetched or {})
+                self._swap_in(module, device, fetched or {})
             self._users.add(user)
 
-    def lend(self, user: object, swaps: list[tuple[Slot, Tensor, Tensor]]) -> None:
-        """`load`, from each slot's placeholder and ready-made weight. The caller holds `swapping`."""
+    def load_ready(self, user: object, swaps: list[tuple[Slot, Tensor, Tensor]]) -> None:
+        """`load`, from each slot's placeholder and ready-made weight. The caller holds the lock."""
         if not self._displaced:
             for slot, _, weight in swaps:
                 slot.put(weight)
@@ -169,7 +176,7 @@ class AlignDevicesHook(ModelHook):
         self._users.add(user)
 
     def unload(self, user: object) -> None:
-        with swapping:
+        with _swapping:
             self._users.discard(user)
             if not self._users:
                 for slot, placeholder in self._displaced:
@@ -180,54 +187,62 @@ class AlignDevicesHook(ModelHook):
     def _give_way(self, module: nn.Module) -> None:
         self.detach_hook(module)
 
-    def _swap_in(self, module: nn.Module, device: torch.device, fetched: Mapping[int, Tensor]) -> None:
-        loaded: dict[int, Tensor] = {}
+    def _swap_in(self, module: nn.Module, device: Device | None, fetched: Mapping[int, Tensor]) -> None:
         vacant = [(slot, old) for slot in slots(module, self.place_submodules) if (old := slot.tensor).is_meta]
+        loaded: dict[int, Tensor] = {}
         for slot, old in vacant:
             if id(old) in loaded:
                 continue
             try:
-                data = stored_in(self.weights_map if self.weights_map is not None else {}, slot.name)
+                loaded[id(old)] = self._weight_for(slot.name, old, device, fetched)
             except KeyError:
                 raise WeightsError(
                     f"{slot.name} of this {type(module).__name__} is on the meta device, and its offload hook has no "
                     "values for it. Load its weights before offloading the model."
                 ) from None
-            _require_fit(old, data)
-            data = fetched.get(id(data), data)
-            loaded[id(old)] = placed(old, data if data.dtype == old.dtype else data.to(old.dtype), device)
         for slot, old in vacant:
             slot.put(loaded[id(old)])
         self._displaced = vacant
 
+    def _weight_for(
+        self, name: str, placeholder: Tensor, device: Device | None, fetched: Mapping[int, Tensor]
+    ) -> Tensor:
+        data = stored_in(self.weights_map if self.weights_map is not None else {}, name)
+        _require_fit(placeholder, data)
+        copy = fetched.get(id(data))
+        if copy is not None and copy.dtype in (data.dtype, placeholder.dtype):  # The model may have been cast since.
+            data = copy
+        if data.dtype != placeholder.dtype:
+            data = data.to(placeholder.dtype)
+        return placed(placeholder, data, CPU if device is None else as_device(device))
 
-def _load_for_thread(hook: AlignDevicesHook, module: nn.Module) -> None:
+    def _read(self, name: str, placeholder: Tensor) -> Tensor:
+        """A weight for another module's forward. It is not put into its own module, so it goes with its last use."""
+        if self.weights_map is None or name not in self.weights_map:
+            return placeholder
+        with _swapping:
+            fetched = self.prefetcher.peek(self) if self.prefetcher is not None else {}
+        return self._weight_for(name, placeholder, self.execution_device, fetched)
+
+
+def _begin_call(hook: AlignDevicesHook, module: nn.Module) -> None:
     thread = threading.get_ident()
-    with swapping:  # All of a model's hooks share one prefetcher.
-        fetched = hook.prefetch() if hook.prefetch is not None else None
-    if -thread not in hook._users:
-        hook.load(module, thread, hook.execution_device, fetched)
-        hook._threads.add(thread)
+    with _swapping:
+        for scope in hook.scopes:
+            scope.begin(module)
+        fetched = hook.prefetcher.arrive(hook) if hook.prefetcher is not None else None
+        if hook.offload and -thread not in hook._users:  # `ModelScope` uses the negative number.
+            hook.load(module, thread, hook.execution_device, fetched)
+            hook._threads.add(thread)
 
 
-def _unload_for_thread(hook: AlignDevicesHook) -> None:
-    hook._threads.discard(threading.get_ident())
-    hook.unload(threading.get_ident())
-
-
-def _begin_pass(manager: PassManager, model: nn.Module) -> None:
-    manager.begin(model, user=-threading.get_ident())
-
-
-def _end_pass(manager: PassManager) -> None:
-    manager.end(user=-threading.get_ident())
-
-
-def _uncompiled(function: Callable[..., None]) -> Callable[..., None]:
-    """torch.compile must not trace the swapping. Telling it so imports it, which is slow, so that waits for a need."""
-    if function not in _hidden_from_compiler and "torch._dynamo" in sys.modules:
-        _hidden_from_compiler[function] = torch.compiler.disable(function)
-    return _hidden_from_compiler.get(function, function)
+def _end_call(hook: AlignDevicesHook, module: nn.Module) -> None:
+    thread = threading.get_ident()
+    with _swapping:
+        hook._threads.discard(thread)
+        hook.unload(thread)
+        for scope in hook.scopes:
+            scope.end(module)
 
 
 def _require_fit(placeholder: Tensor, data: Tensor) -> None:
@@ -299,7 +314,7 @@ def get_state_dict_offloaded_model(model: nn.Module) -> dict[str, Any]:
         if hook is None or hook.weights_map is None:
             continue
         for slot in slots(module, hook.place_submodules):
-            name = f"{prefix}.{slot.name}" if prefix else slot.name
+            name = join(prefix, slot.name)
             if slot.tensor.is_meta and name in state and slot.name in hook.weights_map:
                 if id(slot.tensor) not in converted:
                     converted[id(slot.tensor)] = bare(

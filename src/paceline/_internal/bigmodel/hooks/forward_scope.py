@@ -1,7 +1,8 @@
-"""What happens once around a whole forward pass of an offloaded model."""
+"""What happens once around the whole forward of an offloaded model."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from paceline._internal.bigmodel.devices import as_device
-from paceline._internal.bigmodel.hooks.align_devices import AlignDevicesHook, offload_hook_of, swapping
+from paceline._internal.bigmodel.hooks.align_devices import AlignDevicesHook, offload_hook_of
 from paceline._internal.bigmodel.hooks.base import SequentialHook
 from paceline._internal.bigmodel.mmap_tensors import Source, require_unchanged
 from paceline._internal.bigmodel.offload_folder import stored_in
 from paceline._internal.bigmodel.tensors import META, Slot, children, like, slots
 from paceline._internal.core.errors import UsageError
+from paceline._internal.core.torch_private.module import parameter_table, submodule_table
 from paceline._internal.runtime.devices import CPU
 
 
@@ -39,8 +41,8 @@ class _InPlace:
         return True
 
 
-class PassManager:
-    """Puts all weights that the CPU uses in place into their modules at once, and takes them out afterwards.
+class ModelScope:
+    """Checks the model, and puts all weights that the CPU uses in place into their modules at once.
 
     They cost no memory. Swapping them layer by layer is slow, since each layer flushes the processor's caches.
     """
@@ -57,17 +59,18 @@ class PassManager:
                 swaps = [(slot, slot.tensor, like(slot.tensor, data)) for slot, data in found]
                 self._in_place.append(_InPlace(module, hook, hook.weights_map, swaps))
 
-    def begin(self, model: nn.Module, user: object) -> None:
+    def begin(self, module: nn.Module) -> None:
         require_unchanged(self._sources)
-        _require_values(model)
+        _require_values(module)
         if torch.is_grad_enabled():  # These weights last, so they would collect gradients until RAM is full.
             return
-        with swapping:
-            for each in self._in_place:
-                if each.is_current():
-                    each.hook.lend(user, each.swaps)
+        user = -threading.get_ident()
+        for each in self._in_place:
+            if each.is_current():
+                each.hook.load_ready(user, each.swaps)
 
-    def end(self, user: object) -> None:
+    def end(self, module: nn.Module) -> None:
+        user = -threading.get_ident()
         for each in self._in_place:
             each.hook.unload(user)
 
@@ -78,7 +81,7 @@ def _is_usable(placeholder: Tensor, data: Tensor) -> bool:
 
 
 def _require_values(model: nn.Module) -> None:
-    """torch multiplies by a meta weight without a word, and PEFT puts a new adapter on its offloaded layer's device."""
+    """torch multiplies by a meta weight without an error, and PEFT puts a new adapter on its layer's device."""
     waiting = [model]
     while waiting:
         module = waiting.pop()
@@ -86,14 +89,14 @@ def _require_values(model: nn.Module) -> None:
         if isinstance(hook, SequentialHook):
             hook = offload_hook_of(module)
         if hook is not None and getattr(hook, "offload", False):
-            if module._modules and not hook.place_submodules:
+            if submodule_table(module) and not hook.place_submodules:
                 waiting += [child for _, child in children(module)]
             continue
-        for weight in module._parameters.values():
+        for weight in parameter_table(module).values():
             if weight is not None and weight.is_meta and getattr(hook, "execution_device", None) not in (META, "meta"):
                 name = next(name for name, each in model.named_parameters() if each is weight)
                 raise UsageError(
                     f"{name} is on the meta device, and nothing loads it. To add layers or adapters to an offloaded "
                     "model, call remove_hook_from_submodules(model), add them, and then call dispatch_model again."
                 )
-        waiting += [child for child in module._modules.values() if child is not None]
+        waiting += [child for child in submodule_table(module).values() if child is not None]

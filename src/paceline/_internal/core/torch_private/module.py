@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 SUBMODULES_ATTRIBUTE = "_modules"
 CALL_FRAME_NAME = "_wrapped_call_impl"
+# The methods in which `to`, `state_dict` and `load_state_dict` read a module's tables.
+TENSOR_MANAGING_METHODS = ("_apply", "_save_to_state_dict", "_load_from_state_dict")
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -24,6 +26,11 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
 def submodule_table(module: nn.Module) -> dict[str, nn.Module | None]:
     """The same for its children. Unlike `named_children`, it has a child under each of its names."""
     return module._modules
+
+
+def replace_table(module: nn.Module, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """`old` is its table of parameters or of buffers."""
+    vars(module)["_parameters" if old is module._parameters else "_buffers"] = new
 
 
 def non_persistent_buffer_names(module: nn.Module) -> set[str]:
