@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 
 from paceline._internal.cli.system import processor_name
-from paceline._internal.launch.hardware import usable_cores
+from paceline._internal.core.resources import usable_cores
 
 # In a process of its own: a child's peak memory starts from its parent's.
 _PROBE = """

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from paceline._internal.cli.commands.launch import launch_command_parser
-from paceline._internal.launch.job import plan_job
+from paceline._internal.launch.planning import plan_job
 from tests.support.harness import SAFE_ENVIRONMENT, kill_tree
 
 PACELINE = (sys.executable, "-m", "paceline")

@@ -80,7 +80,7 @@ def test_the_questionnaire_for_a_mesh_on_a_cluster_asks_again_after_a_bad_answer
     )
     content, job = both_read_the_same(), plan(__file__)
     assert content["parallelism_config"]["parallelism_config_dp_replicate_size"] == 2
-    assert (job.processes, job.venue.machine_rank, str(job.venue)) == (4, 1, "node1:29500")
+    assert (job.processes, job.rendezvous.node_rank, str(job.rendezvous)) == (4, 1, "node1:29500")
     expected = {
         "ACCELERATE_USE_FSDP": "true",
         "FSDP_ACTIVATION_CHECKPOINTING": "true",

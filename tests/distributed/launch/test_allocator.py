@@ -34,7 +34,7 @@ def new_glibc(monkeypatch, tmp_path):
 
 
 def test_huge_pages_are_the_default_on_the_cpu_only(new_glibc, monkeypatch):
-    monkeypatch.setattr(hardware, "is_cpu_build", lambda: False)  # Doubles for a machine with GPUs.
+    monkeypatch.setattr(hardware, "is_cpu_build", lambda: False)  # Doubles for a node with GPUs.
     monkeypatch.setattr(hardware, "find_accelerators", lambda: ("cuda", 4))
     assert tunables("--cpu") == tunables("--cpu_allocator", "huge_pages") == HUGE_PAGES
     assert tunables() is tunables("--cpu", "--cpu_allocator", "system") is None

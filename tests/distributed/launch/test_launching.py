@@ -1,4 +1,4 @@
-"""Real launches on one machine. Scripts that need no torch do without it, which saves seconds."""
+"""Real launches on one node. Scripts that need no torch do without it, which saves seconds."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from paceline._internal.launch.hardware import usable_cores
+from paceline._internal.core.resources import usable_cores
 from tests.support.harness import free_port, paceline, run
 from tests.support.launching import PACELINE, TWO, background, is_gone, script, wait_until
 

@@ -7,6 +7,7 @@ import pytest
 from paceline._internal.cli.main import main
 from paceline._internal.core.config_file import default_config_path, write_config
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.resources import usable_cores
 from paceline._internal.launch import hardware
 from paceline._internal.runtime.environments.detect import RankInfo, detect_rank, detect_task, first_slurm_host
 from tests.support.harness import run
@@ -25,8 +26,8 @@ def four_gpus(monkeypatch):
 
 @pytest.fixture
 def slurm(monkeypatch):
-    def step(tasks, machines, rank, layout):
-        values = {"STEP_NUM_TASKS": tasks, "STEP_NUM_NODES": machines, "PROCID": rank, "STEP_TASKS_PER_NODE": layout}
+    def step(tasks, nodes, rank, layout):
+        values = {"STEP_NUM_TASKS": tasks, "STEP_NUM_NODES": nodes, "PROCID": rank, "STEP_TASKS_PER_NODE": layout}
         values |= {"LOCALID": 0, "NODEID": 1, "STEP_ID": 0, "JOB_ID": 7, "STEP_NODELIST": "gpu[03-07,11]"}
         for name, value in values.items():
             monkeypatch.setenv(f"SLURM_{name}", str(value))
@@ -49,7 +50,7 @@ def command_line(capsys, *words):
         (["--mixed_precision", "fp61", __file__], "must be one of no, fp8, fp16, bf16"),
         (["--num_processes", "0", __file__], "a whole number of at least 1"),
         (["--num_processes", "8", __file__], "8 processes on the 4 accelerators"),
-        (["--gpu_ids", "0,4", __file__], "beyond the 4 that this machine has"),
+        (["--gpu_ids", "0,4", __file__], "beyond the 4 that this node has"),
         (["--cpu", "--multi_gpu", __file__], "contradicts"),
         (["--config_file", "missing.yaml", __file__], "Cannot read the config file missing.yaml"),
         (["--megatron-lm-tp-degree", "2", __file__], "ParallelismConfig"),
@@ -60,7 +61,7 @@ def command_line(capsys, *words):
         ([*TWO_MACHINES, "--machine_rank", "2", __file__], "numbered from 0"),
         ([*TWO_MACHINES, "--machine_rank", "0", "--num_processes", "3", __file__], "make it a multiple"),
         (["--rdzv_conf", "join_timout=3", __file__], "Did you mean join_timeout."),
-        (["--end_on_stall", "--stall_timeout", "0", __file__], "turns the stall watch off"),
+        (["--end_on_stall", "--stall_timeout", "0", __file__], "turns the watchdog off"),
     ],
 )
 def test_a_bad_command_gets_a_short_message(capsys, four_gpus, words, message):
@@ -111,7 +112,7 @@ def test_help_is_grouped_and_loads_no_torch():
     code = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules))\n"
     code += "from paceline._internal.cli.main import main; main()"
     output = run(sys.executable, "-c", code, "launch", "--help").stdout
-    assert output.index("Hardware:") < output.index("Several machines:") < output.index("FSDP:")
+    assert output.index("Hardware:") < output.index("Several nodes:") < output.index("FSDP:")
     assert output.endswith("False\n")
 
 
@@ -162,7 +163,7 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert hardware.usable_cores(tmp_path) == cores
+    assert usable_cores(tmp_path) == cores
 
 
 def test_cores_are_divided_unless_the_user_has_chosen(monkeypatch):
@@ -174,8 +175,10 @@ def test_cores_are_divided_unless_the_user_has_chosen(monkeypatch):
 
 
 def test_the_rendezvous_options_of_common_slurm_scripts_work():
-    venue = plan("--cpu", "--num_machines", 2, "--rdzv_conf", "rdzv_backend=c10d,rdzv_endpoint=n1:6000", __file__).venue
-    assert (venue.address, venue.port, venue.is_host) == ("n1", 6000, None)
+    config = plan(
+        "--cpu", "--num_machines", 2, "--rdzv_conf", "rdzv_backend=c10d,rdzv_endpoint=n1:6000", __file__
+    ).rendezvous
+    assert (config.address, config.port, config.is_host) == ("n1", 6000, None)
 
 
 @pytest.mark.parametrize(("hosts", "first"), [("a", "a"), ("a,b[1-2]", "a"), ("r[1-2]n[08,10-12]-ib,z", "r1n08-ib")])
@@ -183,19 +186,24 @@ def test_slurms_host_lists(hosts, first):
     assert first_slurm_host(hosts) == first
 
 
-def test_one_slurm_task_per_machine_makes_a_job_of_several_machines(slurm, four_gpus):
-    slurm(tasks=3, machines=3, rank=1, layout="1(x3)")
+def test_one_slurm_task_per_node_makes_a_job_of_several_nodes(slurm, four_gpus):
+    slurm(tasks=3, nodes=3, rank=1, layout="1(x3)")
     write_config(
         {"distributed_type": "MULTI_GPU", "num_machines": 1, "machine_rank": 0, "num_processes": 4},
         default_config_path(),
     )
     job = plan(__file__)
-    assert (job.processes, job.venue.most, job.venue.machine_rank, job.venue.address) == (4, 3, 1, "gpu03")
+    assert (job.processes, job.rendezvous.max_nodes, job.rendezvous.node_rank, job.rendezvous.address) == (
+        4,
+        3,
+        1,
+        "gpu03",
+    )
     assert plan("--num_machines", 1, "--num_processes", 1, __file__).environment["WORLD_SIZE"] == "1"
 
 
-def test_several_slurm_tasks_per_machine_are_the_ranks(slurm, monkeypatch):
-    slurm(tasks=7, machines=3, rank=3, layout="3,2(x2)")
+def test_several_slurm_tasks_per_node_are_the_ranks(slurm, monkeypatch):
+    slurm(tasks=7, nodes=3, rank=3, layout="3,2(x2)")
     assert detect_rank() == RankInfo(3, 7, 0, launched=True) and detect_task().local_size == 2
     assert plan("--cpu", __file__).started_by == "srun"
     with pytest.raises(SettingError, match="ntasks-per-node=1"):

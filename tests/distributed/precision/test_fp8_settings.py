@@ -8,7 +8,7 @@ import pytest
 from paceline import SettingError
 from paceline._internal.core.settings.fp8 import CONFIG, RECIPE_NAME
 from paceline._internal.core.settings.training import MIXED_PRECISION
-from paceline._internal.launch.job import plan_job
+from paceline._internal.launch.planning import plan_job
 from paceline._internal.precision.fp8.recipes import settle_fp8
 from paceline.utils import AORecipeKwargs, FP8RecipeKwargs, MSAMPRecipeKwargs, TERecipeKwargs
 from tests.support.harness import paceline

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, init_device_me
 from torchao.float8 import Float8LinearConfig, ScalingGranularity
 
 from paceline import Accelerator, FullyShardedDataParallelPlugin, SettingError
-from paceline._internal.launch.job import plan_job
+from paceline._internal.launch.planning import plan_job
 from paceline.commands.launch import launch_command_parser
 from paceline.utils import (
     AORecipeKwargs,

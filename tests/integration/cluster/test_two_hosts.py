@@ -89,7 +89,7 @@ def test_a_host_joins_an_elastic_job(hosts, unbroken, tmp_path):
     with background(tmp_path / "0.log", *hosts.on(0, *command)) as first:
         first.expect("holding at 5")
         with background(tmp_path / "1.log", *hosts.on(1, *command)) as second:
-            first.expect("another machine is starting")
+            first.expect("another node is starting")
             time.sleep(1)
             (tmp_path / "hold-5").unlink()
             torch.testing.assert_close(weights_at_the_end([first, second], tmp_path), unbroken, atol=1e-5, rtol=0)

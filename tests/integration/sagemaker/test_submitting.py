@@ -93,7 +93,8 @@ def test_a_dry_run_prints_a_valid_request_and_calls_nothing(cloud, monkeypatch):
     ("config", "image"),
     [
         ({}, "pytorch-training:2.9.0-gpu-py312"),
-        ({"ec2_instance_type": "ml.m5.large", "pytorch_version": "2.10.0"}, "pytorch-training:2.10.0-cpu-py312"),
+        ({"ec2_instance_type": "ml.m5.large", "pytorch_version": "2.10.0"}, "pytorch-training:2.10.0-cpu-py313"),
+        ({"pytorch_version": "2.12.0", "py_version": "py314"}, "pytorch-training:2.12.0-gpu-py314"),
         (
             {"transformers_version": "5.3.0"},
             "huggingface-pytorch-training:2.9.0-transformers5.3.0-gpu-py312-cu130-ubuntu22.04",
@@ -115,6 +116,8 @@ def test_the_image_follows_from_the_versions(cloud, config, image):
         ({"profile": "absent"}, "(absent) could not be found"),
         ({"region": "af-south-1"}, "Set image_uri"),
         ({"pytorch_version": "1.10.2"}, "needs torch 2.9"),
+        ({"pytorch_version": "2.10.0", "py_version": "py312"}, "with py313 only"),
+        ({"pytorch_version": "2.12.0"}, "Set py_version too"),
         ({"num_machines": "1:2"}, "fixed number"),
         ({"base_job_name": "my_job"}, "letters, digits and hyphens"),
         ({"distributed_type": "MODEL_PARALLEL"}, "FSDP"),

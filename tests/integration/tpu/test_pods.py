@@ -111,12 +111,11 @@ def test_bad_input_gives_its_cause(pod, capsys, words, config, cause):
 def test_the_questionnaire_writes_a_file_that_is_sent_off(pod, tmp_path, monkeypatch, answers, expected):
     from paceline._internal.cli.questionnaire import interview
     from paceline._internal.core.config_file import write_config
-    from paceline._internal.launch.job import plan_job
-    from paceline._internal.launch.remote import runs_elsewhere
+    from paceline._internal.launch.planning import plan_job
 
     typed = iter(answers)
     monkeypatch.setattr("builtins.input", lambda *_: next(typed))
     content = interview()
     assert expected.items() <= content.items()
     write_config(content, tmp_path / "written.yaml")
-    assert runs_elsewhere(plan_job({"config_file": "written.yaml"}, "train.py", []))
+    assert plan_job({"config_file": "written.yaml"}, "train.py", []).is_remote

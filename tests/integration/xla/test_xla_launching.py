@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from paceline._internal.core.errors import SettingError, UnsupportedError
-from paceline._internal.launch.job import plan_job
+from paceline._internal.launch.planning import plan_job
 from paceline._internal.runtime.environments import tpu as xla_machine
 from tests.support.harness import paceline, run
 
@@ -104,10 +104,15 @@ def tpu(monkeypatch, tmp_path):
 
 def test_a_pods_layout_is_found_without_flags(tpu):
     job = tpu()
-    assert (job.processes, job.venue.most, job.venue.machine_rank, job.venue.address) == (4, 2, 1, "127.0.0.1")
+    assert (job.processes, job.rendezvous.max_nodes, job.rendezvous.node_rank, job.rendezvous.address) == (
+        4,
+        2,
+        1,
+        "127.0.0.1",
+    )
     assert job.environment["PACELINE_USE_XLA"] == "true"
     assert "PACELINE_USE_XLA" not in tpu(cpu=True).environment
-    assert tpu(num_processes=1).is_lone
+    assert tpu(num_processes=1).is_single_process
 
 
 def test_layouts_that_cannot_work_are_refused(tpu, monkeypatch):

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from paceline._internal.core.errors import suggestion
 from paceline._internal.core.settings import Setting, platforms
 
-_FIRST_TOPICS = ("Hardware", "Training", "Processes", "Output", "Several machines", "Stuck jobs")
+_FIRST_TOPICS = ("Hardware", "Training", "Processes", "Output", "Several nodes", "Stuck jobs")
 
 
 class Parser(argparse.ArgumentParser):

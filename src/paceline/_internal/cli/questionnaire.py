@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from rich.prompt import Confirm, Prompt
 from rich.text import Text
 
-from paceline._internal.core.settings import deepspeed, fsdp, machines, platforms
+from paceline._internal.core.resources import usable_cores
+from paceline._internal.core.settings import deepspeed, fsdp, nodes, platforms
 from paceline._internal.core.settings.parsers import choice, integer, text
 from paceline._internal.launch.basic_config import plain_setup
-from paceline._internal.launch.hardware import find_accelerators, load_torch, usable_cores
+from paceline._internal.launch.hardware import find_accelerators, load_torch
 from paceline._internal.launch.rendezvous_config import DEFAULT_PORT
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ def _ask_cluster() -> dict[str, Any]:
     content["main_process_ip"] = _ask("The name or address of node 0?", _not_empty, "")
     content["main_process_port"] = _ask("Its port?", integer(1, 65535), DEFAULT_PORT)
     if Confirm.ask("Will all nodes use this same file?", default=True):
-        return content | {machines.RDZV_BACKEND.name: "c10d"}
+        return content | {nodes.RDZV_BACKEND.name: "c10d"}
     return content | {"machine_rank": _ask("This node's number, from 0?", integer(0, count - 1), 0)}
 
 

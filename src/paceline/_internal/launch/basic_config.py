@@ -1,4 +1,4 @@
-"""A config file for this machine, without questions."""
+"""A config file for this node, without questions."""
 
 from __future__ import annotations
 
@@ -24,9 +24,13 @@ def plain_setup(device: str, processes: int) -> dict[str, Any]:
 def write_basic_config(
     mixed_precision: str = "no", save_location: str | os.PathLike[str] = _DEFAULT_LOCATION
 ) -> Path | Literal[False]:
-    """Write a config file that uses all of this machine's accelerators, and return its path.
+    """Write a config file that uses all of this node's accelerators, and return its path.
 
     A file that exists is left as it is, and the result is then False.
+
+    Args:
+        mixed_precision: The precision to write: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`.
+        save_location: The file to write. The default is the one that `paceline launch` reads by itself.
     """
     precision = MIXED_PRECISION.resolve(mixed_precision).value
     path = Path(save_location).expanduser()

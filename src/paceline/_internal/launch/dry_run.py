@@ -30,10 +30,10 @@ def describe_job(job: Job) -> str:
 
 
 def describe_layout(job: Job) -> str:
-    venue = job.venue
+    config = job.rendezvous
     if job.started_by:
         return f"started by {job.started_by}"
-    if venue.most == 1:
-        return f"{job.processes} on this machine"
-    count = venue.most if venue.fewest == venue.most else f"{venue.fewest} to {venue.most}"
-    return f"{job.processes} on each of {count} machines, which meet at {venue}"
+    if config.max_nodes == 1:
+        return f"{job.processes} on this node"
+    count = config.max_nodes if config.min_nodes == config.max_nodes else f"{config.min_nodes} to {config.max_nodes}"
+    return f"{job.processes} on each of {count} nodes, with the rendezvous at {config}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import importlib
 import linecache
 import multiprocessing
@@ -23,6 +22,7 @@ from paceline._internal.core.errors import UsageError
 from paceline._internal.core.packages import is_installed, require
 from paceline._internal.core.settings.launching import NUM_CPU_THREADS_PER_PROCESS as THREADS
 from paceline._internal.launch.failures import report_to_launcher
+from paceline._internal.launch.forking import keep_inherited_objects
 from paceline._internal.runtime import process
 from paceline._internal.runtime.partial_state import PartialState
 from paceline._internal.runtime.watchdog.watchdog import stop_watchdog
@@ -43,19 +43,22 @@ def save_call(folder: Path, function: Callable[..., Any], args: Sequence[Any]) -
             f"cannot be sent to new ones: {error}. Make that object inside the function, or restart the kernel."
         ) from error
     cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
-    uses_drop_in = any(type(finder).__module__.startswith("paceline.") for finder in sys.meta_path)
+    uses_drop_in = any(type(finder).__module__.startswith("paceline._internal.compat.") for finder in sys.meta_path)
     (folder / _CALL).write_bytes(pickle.dumps((sys.path, uses_drop_in, cells, call)))
 
 
 def run_forked(folder: Path, function: Callable[..., Any], args: Sequence[Any]) -> NoReturn:
-    """Sheds what belongs to the parent. torch's wrapper must not get control back, so this ends the process."""
+    """torch's wrapper must not get control back, so this ends the process."""
     code = 1
     try:
+        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+        keep_inherited_objects(sys.stdout, sys.stderr, sys.excepthook, *handlers)
+        # Exit handlers run in reverse order, so this one ends the process before any of the parent's is reached.
+        atexit.register(lambda: _exit(code))
         os.setsid()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        atexit._clear()
         _take_over_output(folder)
         process.destroy()  # An Accelerator that the parent has made stands for one process.
         PartialState._reset_state()
@@ -66,13 +69,18 @@ def run_forked(folder: Path, function: Callable[..., Any], args: Sequence[Any]) 
             if not thread.daemon and thread is not threading.current_thread():
                 thread.join()
         atexit._run_exitfuncs()
+    finally:
+        _exit(code)
+
+
+def _exit(code: int) -> NoReturn:
+    try:
         stop_watchdog()
         for child in multiprocessing.active_children():
             child.terminate()
+        sys.stdout.flush()
+        sys.stderr.flush()
     finally:
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-            sys.stderr.flush()
         os._exit(code)
 
 

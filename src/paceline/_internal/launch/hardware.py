@@ -1,4 +1,4 @@
-"""What the launcher needs to know about this machine."""
+"""What the launcher needs to know about this node."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from types import ModuleType
 
 from paceline._internal.core.environment import patch_environment
 from paceline._internal.core.errors import SettingError
-from paceline._internal.core.resources import cpu_quotas as cpu_quotas
-from paceline._internal.core.resources import usable_cores as usable_cores
 from paceline._internal.core.settings import Resolved
 from paceline._internal.core.settings.training import DEBUG
 
@@ -58,9 +56,9 @@ def choose_devices(gpu_ids: Resolved[str], kind: str, present: int) -> dict[str,
     variable = _VISIBILITY_VARIABLES.get(kind)
     inherited = [name.strip() for name in os.environ.get(variable or "", "").split(",") if name.strip()]
     if not present:
-        raise SettingError(f"{gpu_ids} names accelerators, and this machine offers none. Leave it out, or pass --cpu.")
+        raise SettingError(f"{gpu_ids} names accelerators, and this node offers none. Leave it out, or pass --cpu.")
     if not set(names) <= set(inherited):
-        offered = f"{variable}={','.join(inherited)} offers" if inherited else "this machine has"
+        offered = f"{variable}={','.join(inherited)} offers" if inherited else "this node has"
         if not all(int(name) < present if name.isdigit() else not inherited for name in names):
             raise SettingError(f"{gpu_ids} names a device beyond the {present} that {offered}. Count them from 0.")
         names = [inherited[int(name)] for name in names] if inherited else names

@@ -15,20 +15,20 @@ class LogTail:
 
     def __init__(self, folder: Path, prefix: str | None, processes: int) -> None:
         self._folder, self._prefix, self._processes = folder, Template(prefix or ""), processes
-        self._feeds: dict[Path, _Feed] = {}
+        self._files: dict[Path, _LogFile] = {}
 
-    def show_news(self) -> None:
+    def print_new_output(self) -> None:
         for stream in STREAMS:
             for path in sorted(self._folder.glob(f"{stream}.*")):
-                if path not in self._feeds:
+                if path not in self._files:
                     rank = int(path.suffix[1:])
                     names = {"rank": rank, "local_rank": rank % self._processes, "role_name": "default"}
-                    self._feeds[path] = _Feed(path, self._prefix.safe_substitute(names))
-                if text := self._feeds[path].read():
+                    self._files[path] = _LogFile(path, self._prefix.safe_substitute(names))
+                if text := self._files[path].read():
                     print(text, end="", file=getattr(sys, stream), flush=True)
 
 
-class _Feed:
+class _LogFile:
     def __init__(self, path: Path, prefix: str) -> None:
         self._path, self._prefix = path, prefix
         self._position, self._is_at_line_start = 0, True

@@ -12,14 +12,15 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from paceline._internal.core.environment import patch_environment
 from paceline._internal.core.errors import PacelineError, PacelineWarning, SettingError
-from paceline._internal.core.settings import Setting, launching, machines
+from paceline._internal.core.settings import Setting, launching, nodes
 from paceline._internal.core.settings.training import CPU, MIXED_PRECISION
+from paceline._internal.launch.forking import collector_paused, keep_inherited_objects
 
 if TYPE_CHECKING:
     from paceline._internal.launch.agent import Agent
@@ -55,30 +56,59 @@ def notebook_launcher(
     already: then the function and its arguments are pickled and sent to new processes. A job of one process runs here.
 
     Args:
-        num_processes: On this machine. By default one per accelerator, or one.
-        use_port: On one machine, the default stands for any free port.
+        function: What each process runs. Create the `Accelerator` inside it.
+        args: The positional arguments of `function`.
+        num_processes: The number of processes on this node. The default is one per accelerator, or one on a CPU.
+        mixed_precision: The default precision of the function's `Accelerator`: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`.
+        use_port: The port of the rendezvous. On one node, the default stands for any free port.
+        master_addr: The name or the address of node 0.
+        node_rank: This node's number, from 0.
+        num_nodes: The number of nodes. Make the same call on each.
+        rdzv_backend: With `"static"` you number the nodes with `node_rank`. With `"c10d"` they number themselves.
+        rdzv_endpoint: The rendezvous as `host:port`, in place of `master_addr` and `use_port`.
+        rdzv_conf: Further options of the rendezvous, such as `{"join_timeout": 600}`.
+        rdzv_id: A name for the job, which is the same on all its nodes.
+        max_restarts: How many times the processes are restarted after a failure.
+        monitor_interval: The seconds between two checks of the processes.
         log_line_prefix_template: Starts each line of output, as in `"[${rank}] "`.
+
+    Example:
+        ```python
+        from paceline import Accelerator, notebook_launcher
+
+        def train(learning_rate):
+            accelerator = Accelerator()
+            return f"{accelerator.num_processes} process, learning rate {learning_rate}"
+
+        print(notebook_launcher(train, args=(1e-3,), num_processes=1))
+        ```
     """
-    machine_count = machines.NUM_MACHINES.resolve(num_nodes).value
-    per_machine = launching.NUM_PROCESSES.resolve(num_processes).value
-    most = int(str(machine_count).rpartition(":")[2])
+    node_count = nodes.NUM_MACHINES.resolve(num_nodes).value
+    per_node = launching.NUM_PROCESSES.resolve(num_processes).value
+    max_nodes = int(str(node_count).rpartition(":")[2])
     given: dict[Setting[Any], Any] = {
-        launching.NUM_PROCESSES: per_machine and per_machine * most,
+        launching.NUM_PROCESSES: per_node and per_node * max_nodes,
         launching.MAX_RESTARTS: max_restarts,
         launching.MONITOR_INTERVAL: monitor_interval,
         MIXED_PRECISION: None if mixed_precision == "no" else mixed_precision,
-        machines.NUM_MACHINES: machine_count,
-        machines.MACHINE_RANK: node_rank,
-        machines.MAIN_PROCESS_IP: master_addr,
-        machines.MAIN_PROCESS_PORT: None if most == 1 and use_port == "29500" else use_port,
-        machines.RDZV_BACKEND: rdzv_backend,
-        machines.RDZV_CONF: {"rdzv_endpoint": rdzv_endpoint, "rdzv_id": rdzv_id, **(rdzv_conf or {})},
+        nodes.NUM_MACHINES: node_count,
+        nodes.MACHINE_RANK: node_rank,
+        nodes.MAIN_PROCESS_IP: master_addr,
+        nodes.MAIN_PROCESS_PORT: None if max_nodes == 1 and use_port == "29500" else use_port,
+        nodes.RDZV_BACKEND: rdzv_backend,
+        nodes.RDZV_CONF: {"rdzv_endpoint": rdzv_endpoint, "rdzv_id": rdzv_id, **(rdzv_conf or {})},
     }
     return _launch(function, args, given, log_line_prefix_template)
 
 
 def debug_launcher(function: Callable[..., Any], args: Sequence[Any] = (), num_processes: int = 2) -> Any:
-    """`notebook_launcher` on the CPU, whatever this machine has."""
+    """Like `notebook_launcher`, but always on the CPU and on one node.
+
+    Args:
+        function: What each process runs.
+        args: The positional arguments of `function`.
+        num_processes: The number of processes.
+    """
     return _launch(function, args, {launching.NUM_PROCESSES: num_processes, CPU: True}, None)
 
 
@@ -89,8 +119,9 @@ def _launch(
     from paceline._internal.core.settings import all_settings
     from paceline._internal.launch import function_worker as worker
     from paceline._internal.launch.agent import Agent
-    from paceline._internal.launch.job import Job, lay_out
+    from paceline._internal.launch.job import Job
     from paceline._internal.launch.log_tail import LogTail
+    from paceline._internal.launch.planning import lay_out
 
     if not callable(function):
         raise SettingError(f"Expected a function, but got {type(function).__name__}. Pass `train`, not `train()`.")
@@ -98,7 +129,7 @@ def _launch(
         raise SettingError(f"args is a {type(args).__name__}, but it must be a tuple, as in args=(config,).")
     job = Job({setting: setting.resolve(given.get(setting)) for setting in all_settings()})
     lay_out(job)
-    if job.is_lone and not job[launching.MAX_RESTARTS].value:
+    if job.is_single_process and not job[launching.MAX_RESTARTS].value:
         with patch_environment(**job.environment):
             return function(*args)
     with tempfile.TemporaryDirectory(prefix="paceline-") as name:
@@ -119,23 +150,26 @@ def _can_fork(job: Job) -> bool:
     if sys.platform != "linux" or torch.distributed.is_initialized():
         return False
     uses_accelerator = not job[CPU].value and torch.accelerator.device_count() > 0
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), collector_paused():
         warnings.simplefilter("ignore", DeprecationWarning)  # About forking beside threads, which a kernel has.
-        child = os.fork()
-    if child == 0:
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(30)
-            device = torch.accelerator.current_accelerator() if uses_accelerator else "cpu"
-            with torch.inference_mode(False):
-                torch.ones(1, device=device, requires_grad=True).sum().backward()
-            os._exit(0)
-        finally:
-            os._exit(1)
+        if (child := os.fork()) == 0:
+            _try_backward(uses_accelerator)
     return os.waitpid(child, 0)[1] == 0
 
 
-def _supervise(agent: Agent, relay: LogTail) -> Ending:
+def _try_backward(uses_accelerator: bool) -> NoReturn:
+    try:
+        keep_inherited_objects(signal.signal(signal.SIGALRM, signal.SIG_DFL))
+        signal.alarm(30)
+        device = torch.accelerator.current_accelerator() if uses_accelerator else "cpu"
+        with torch.inference_mode(False):
+            torch.ones(1, device=device, requires_grad=True).sum().backward()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _supervise(agent: Agent, tail: LogTail) -> Ending:
     """On a new thread, since OpenMP hangs in forks of a thread that has used it. Signals stay the kernel's, too."""
     outcome: Future[Ending] = Future()
 
@@ -148,7 +182,7 @@ def _supervise(agent: Agent, relay: LogTail) -> Ending:
     threading.Thread(target=supervise, name="paceline-agent", daemon=True).start()
     try:
         while not wait([outcome], timeout=0.1).done:
-            relay.show_news()
+            tail.print_new_output()
     except KeyboardInterrupt:
         for _ in range(2):  # The second ^C kills.
             agent.pass_on(signal.SIGINT)
@@ -158,7 +192,7 @@ def _supervise(agent: Agent, relay: LogTail) -> Ending:
                 continue
         raise
     finally:
-        relay.show_news()
+        tail.print_new_output()
     return outcome.result()
 
 

@@ -23,13 +23,13 @@ class OrphanReaper:
             command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), folder]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
-    def guard(self, workers: Iterable[int]) -> None:
+    def set_workers(self, workers: Iterable[int]) -> None:
         """Name the workers, in place of the earlier ones."""
         if self._process is not None and self._process.stdin is not None:
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.write(" ".join(map(str, workers)).encode() + b"\n")
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         if self._process is not None:
             self._process.kill()
             self._process.communicate()
@@ -44,19 +44,19 @@ def kill_with_children(worker: int) -> None:
             os.kill(worker, signal.SIGTERM)
 
 
-def _stand_guard(launcher: int, folder: str) -> None:
-    heard = b"\n"
+def _wait_and_reap(launcher: int, folder: str) -> None:
+    received = b"\n"
     while True:
         if select.select([0], [], [], 0.5)[0]:
-            if not (news := os.read(0, 65536)):
+            if not (data := os.read(0, 65536)):
                 break
-            heard += news
+            received += data
         elif os.getppid() != launcher:  # Forked workers hold the pipe open.
             break
-    for worker in heard.split(b"\n")[-2].split():
+    for worker in received.split(b"\n")[-2].split():
         kill_with_children(int(worker))
     shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    _stand_guard(int(sys.argv[1]), sys.argv[2])
+    _wait_and_reap(int(sys.argv[1]), sys.argv[2])

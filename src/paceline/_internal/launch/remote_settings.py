@@ -1,23 +1,21 @@
-"""Handing a job's settings to a launcher on another machine."""
+"""Handing a job's settings to a launcher on another node."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from paceline._internal.core.settings import Setting, export, launching, machines, platforms
+from paceline._internal.core.settings import Setting, export, launching, nodes, platforms
+from paceline._internal.launch.job import Job
 
-if TYPE_CHECKING:
-    from paceline._internal.launch.job import Job
-
-# These describe this machine or this command. The other launcher finds its own.
+# These describe this node or this command. The other launcher finds its own.
 _LOCAL: tuple[Setting[Any], ...] = (
     *launching.FLAGS_ONLY,
-    machines.MACHINE_RANK,
-    machines.MAIN_PROCESS_IP,
-    machines.MPIRUN_HOSTFILE,
-    machines.RDZV_BACKEND,
-    machines.RDZV_CONF,
+    nodes.MACHINE_RANK,
+    nodes.MAIN_PROCESS_IP,
+    nodes.MPIRUN_HOSTFILE,
+    nodes.RDZV_BACKEND,
+    nodes.RDZV_CONF,
     platforms.TPU,
     platforms.TPU_USE_CLUSTER,
     platforms.NO_TPU_CLUSTER,

@@ -1,4 +1,4 @@
-"""Where launchers meet before each start of their workers: torch's rendezvous, with a fresh store for every round.
+"""The launchers' rendezvous before each start of their workers. It is torch's, with a new store for every round.
 
 In a reused store, restarted workers find the addresses of their dead predecessors.
 """
@@ -26,12 +26,12 @@ from paceline._internal.runtime.distributed.startup_barrier import record_exits
 from paceline._internal.runtime.distributed.stores import connect_store, serve_store
 
 CONNECTION_ERRORS = (DistError, rendezvous.RendezvousConnectionError)
-_SECONDS_BETWEEN_LOOKS = 1.0
+_POLL_SECONDS = 1.0
 _SECONDS_OF_SILENCE = 60.0
 
 
 class RendezvousError(PacelineError, ConnectionError):
-    """The machines of a job did not come together."""
+    """The nodes of a job did not complete their rendezvous."""
 
 
 class Rendezvous(RendezvousHandler):
@@ -40,19 +40,19 @@ class Rendezvous(RendezvousHandler):
     code_elsewhere: int | None = None
 
     def __init__(self, job: Job) -> None:
-        self._job, self._venue = job, job.venue
+        self._job, self._config = job, job.rendezvous
         self._workers_store: TCPStore | None = None
 
     def next_rendezvous(self) -> RendezvousInfo:
-        port = self._venue.port if self._workers_store is None else 0
+        port = self._config.port if self._workers_store is None else 0
         try:
-            self._workers_store = serve_store(self._venue.address, port)
+            self._workers_store = serve_store(self._config.address, port)
         except OSError as error:
-            self._workers_store = serve_store(self._venue.address, 0)
+            self._workers_store = serve_store(self._config.address, 0)
             self._job.tell(
                 f"port {port} cannot be used ({error.strerror}), so this job uses {self._workers_store.port}."
             )
-        where = RendezvousStoreInfo(self._venue.address, self._workers_store.port)
+        where = RendezvousStoreInfo(self._config.address, self._workers_store.port)
         return RendezvousInfo(self._workers_store, 0, 1, where)
 
     def tell_workers_of_exits(self, ranks: list[int]) -> None:
@@ -60,11 +60,11 @@ class Rendezvous(RendezvousHandler):
         record_exits(self._workers_store, ranks)
 
     def have_all_finished(self) -> bool:
-        """Called again and again once this machine's workers have succeeded."""
+        """Called again and again once this node's workers have succeeded."""
         return True
 
     def is_regrouping(self) -> bool:
-        """Whether another machine already waits for the next round."""
+        """Whether another node already waits for the next round."""
         return False
 
     def disconnect(self) -> None:
@@ -78,17 +78,17 @@ class Rendezvous(RendezvousHandler):
         return "paceline"
 
     def get_run_id(self) -> str:
-        return self._venue.run_id
+        return self._config.run_id
 
     def is_closed(self) -> bool:
-        """Whether the job has ended on another machine."""
+        """Whether the job has ended on another node."""
         return False
 
     def set_closed(self) -> None:
         self.end_job(1)
 
     def end_job(self, code: int) -> None:
-        """Tell the other machines that no round will follow."""
+        """Tell the other nodes that no round will follow."""
 
     def num_nodes_waiting(self) -> int:
         return 0
@@ -99,7 +99,7 @@ class Rendezvous(RendezvousHandler):
 
 
 class ClusterRendezvous(Rendezvous):
-    """Several machines. Static jobs use torch's c10d rendezvous too, since its static one cannot agree on a restart."""
+    """Several nodes. Static jobs use torch's c10d rendezvous too, since its static one cannot agree on a restart."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -108,32 +108,32 @@ class ClusterRendezvous(Rendezvous):
         self._store: Store | None = None
         self._round: RendezvousInfo | None = None
         self._workers_address = ("", 0)
-        self._has_met = self._is_over = self._has_finished = False
-        self._waiting, self._looked = 0, 0.0
-        self._beats = (0, 0.0)
+        self._has_joined = self._is_over = self._has_finished = False
+        self._waiting, self._polled_at = 0, 0.0
+        self._heartbeats = (0, 0.0)
 
     def next_rendezvous(self) -> RendezvousInfo:
-        venue = self._venue
+        config = self._config
         try:
             handler = self._handler = self._handler or self._connect()
             with patch_environment(TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1), self._explaining_delay():
-                met = handler.next_rendezvous()
+                joined = handler.next_rendezvous()
         except rendezvous.RendezvousTimeoutError:
             raise RendezvousError(
-                f"Fewer than {venue.fewest} machines came to {venue} in {venue.options['join_timeout']} s. Start the "
-                "same command on each, or allow more time with --rdzv_conf join_timeout=SECONDS."
+                f"Fewer than {config.min_nodes} nodes joined at {config} in {config.options['join_timeout']} s. Start "
+                "the same command on each, or allow more time with --rdzv_conf join_timeout=SECONDS."
             ) from None
         except (rendezvous.RendezvousClosedError, rendezvous.RendezvousGracefulExitError):
-            raise RendezvousError(f"The job at {venue} has ended on another machine.") from None
-        if met.rank == 0:
+            raise RendezvousError(f"The job at {config} has ended on another node.") from None
+        if joined.rank == 0:
             is_first = self._server is not None and self._workers_store is None
-            self._workers_store = self._server if self._server and is_first else serve_store(venue.address, 0)
-            address = venue.address if self._server else network.own_address_towards(venue.address)
-            met.store.set("paceline/workers", f"{address} {self._workers_store.port}")
-        address, port = met.store.get("paceline/workers").decode().split()
-        self._round, self._waiting, self._has_met, self._has_finished = met, 0, True, False
+            self._workers_store = self._server if self._server and is_first else serve_store(config.address, 0)
+            address = config.address if self._server else network.own_address_towards(config.address)
+            joined.store.set("paceline/workers", f"{address} {self._workers_store.port}")
+        address, port = joined.store.get("paceline/workers").decode().split()
+        self._round, self._waiting, self._has_joined, self._has_finished = joined, 0, True, False
         self._workers_address = (address, int(port))
-        return RendezvousInfo(met.store, met.rank, met.world_size, RendezvousStoreInfo(*self._workers_address))
+        return RendezvousInfo(joined.store, joined.rank, joined.world_size, RendezvousStoreInfo(*self._workers_address))
 
     def tell_workers_of_exits(self, ranks: list[int]) -> None:
         if self._round is None:
@@ -143,40 +143,40 @@ class ClusterRendezvous(Rendezvous):
             record_exits(own or connect_store(*self._workers_address, timedelta(seconds=5)), ranks)
 
     def have_all_finished(self) -> bool:
-        """A finished machine stays while others work: they may need its store, or fail and need it for a restart."""
+        """A finished node stays while others work: they may need its store, or fail and need it for a restart."""
         if self._round is None:
             return True
         with self._tolerating_outage():
             store = self._round.store
             finished = store.add("paceline/finished", int(not self._has_finished))
-            beats = store.add("paceline/beats", 0)
-            if not self._has_finished or beats != self._beats[0]:
-                self._has_finished, self._beats = True, (beats, time.monotonic())
-            return finished == self._round.world_size or time.monotonic() - self._beats[1] > _SECONDS_OF_SILENCE
+            heartbeats = store.add("paceline/heartbeats", 0)
+            if not self._has_finished or heartbeats != self._heartbeats[0]:
+                self._has_finished, self._heartbeats = True, (heartbeats, time.monotonic())
+            return finished == self._round.world_size or time.monotonic() - self._heartbeats[1] > _SECONDS_OF_SILENCE
         return True
 
     def is_regrouping(self) -> bool:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)  # torch caches its answer that long.
+        time.sleep(_POLL_SECONDS)  # torch caches its answer that long.
         return self.num_nodes_waiting() > 0
 
     def is_closed(self) -> bool:
-        self._look()
+        self._poll()
         return self._is_over
 
     def num_nodes_waiting(self) -> int:
-        self._look()
+        self._poll()
         return self._waiting
 
     def end_job(self, code: int) -> None:
-        """In an elastic job the others may go on without this machine, unless it keeps the store."""
-        if self._store is not None and (self._server is not None or self._venue.fewest == self._venue.most):
+        """In an elastic job the others may go on without this node, unless it hosts the store."""
+        if self._store is not None and (self._server is not None or self._config.min_nodes == self._config.max_nodes):
             with self._tolerating_outage():
                 self._store.set(self._over_key, str(code))
                 assert self._handler is not None
                 with contextlib.suppress(rendezvous.RendezvousTimeoutError):
                     self._handler.set_closed()
                 if self._server is not None:
-                    time.sleep(2 * _SECONDS_BETWEEN_LOOKS)
+                    time.sleep(2 * _POLL_SECONDS)
 
     def disconnect(self) -> None:
         self._handler = self._store = self._round = None
@@ -189,10 +189,10 @@ class ClusterRendezvous(Rendezvous):
 
     @property
     def _over_key(self) -> str:
-        return f"paceline/{self._venue.run_id}/over"
+        return f"paceline/{self._config.run_id}/over"
 
-    def _look(self) -> None:
-        if time.monotonic() - self._looked < _SECONDS_BETWEEN_LOOKS:
+    def _poll(self) -> None:
+        if time.monotonic() - self._polled_at < _POLL_SECONDS:
             return
         if self._handler is None or self._store is None or self._round is None:
             with contextlib.suppress(OSError):
@@ -201,9 +201,9 @@ class ClusterRendezvous(Rendezvous):
             with self._tolerating_outage():
                 if self._store.check([self._over_key]):
                     self._is_over, self.code_elsewhere = True, int(self._store.get(self._over_key))
-                self._round.store.add("paceline/beats", int(not self._has_finished))
+                self._round.store.add("paceline/heartbeats", int(not self._has_finished))
                 self._waiting = self._handler.num_nodes_waiting()
-        self._looked = time.monotonic()
+        self._polled_at = time.monotonic()
 
     @contextlib.contextmanager
     def _tolerating_outage(self) -> Iterator[None]:
@@ -215,7 +215,7 @@ class ClusterRendezvous(Rendezvous):
 
     @contextlib.contextmanager
     def _explaining_delay(self) -> Iterator[None]:
-        note = f"waiting for other machines to join at {self._venue}."
+        note = f"waiting for other nodes to join at {self._config}."
         timer = threading.Timer(_SECONDS_OF_SILENCE, self._job.tell, (note,))
         timer.start()
         try:
@@ -224,46 +224,48 @@ class ClusterRendezvous(Rendezvous):
             timer.cancel()
 
     def _serve(self) -> TCPStore | None:
-        venue = self._venue
-        if venue.is_host is False or (venue.is_host is None and not network.is_this_machine(venue.address)):
+        config = self._config
+        if config.is_host is False or (config.is_host is None and not network.is_this_machine(config.address)):
             return None
-        if not network.is_this_machine(venue.address):
-            self._job.tell(f"this is machine 0, but {venue.address} is not its address. Check --machine_rank.")
+        if not network.is_this_machine(config.address):
+            self._job.tell(f"this is node 0, but {config.address} is not its address. Check --machine_rank.")
         try:
-            return serve_store(venue.address, venue.port)
+            return serve_store(config.address, config.port)
         except OSError as error:
-            if venue.is_host is None:
-                return None  # Another launcher on this machine was first.
+            if config.is_host is None:
+                return None  # Another launcher on this node was first.
             raise SettingError(
-                f"Port {venue.port} cannot be used: {error.strerror}. Pass another --main_process_port on every "
-                "machine, and check that only one has --machine_rank 0."
+                f"Port {config.port} cannot be used: {error.strerror}. Pass another --main_process_port on every "
+                "node, and check that only one has --machine_rank 0."
             ) from None
 
     def _is_listening(self) -> bool:
-        """Raises `OSError` if the machine cannot be reached at all."""
+        """Raises `OSError` if the node cannot be reached at all."""
         try:
-            socket.create_connection((self._venue.address, self._venue.port), timeout=2).close()
+            socket.create_connection((self._config.address, self._config.port), timeout=2).close()
         except ConnectionRefusedError:
             return False
         return True
 
     def _connect(self) -> DynamicRendezvousHandler:
-        venue = self._venue
+        config = self._config
         if self._server is None:
             self._wait_for_host()
-        host = self._server.host if self._server else venue.address
-        store = self._store = connect_store(host, venue.port, timedelta(seconds=venue.options.get("read_timeout", 60)))
-        # torch ranks machines by this name, and with its store sharing off never uses it as an address.
-        name = f"{int(self._server is None)}-{venue.machine_rank:06}-{socket.gethostname()}"
-        if self._server is None:
-            name += f"-{network.own_address_towards(venue.address)}"
-        parameters = rendezvous.RendezvousParameters(
-            "c10d", str(venue), venue.run_id, venue.fewest, venue.most, name, **venue.options
+        host = self._server.host if self._server else config.address
+        store = self._store = connect_store(
+            host, config.port, timedelta(seconds=config.options.get("read_timeout", 60))
         )
-        return create_handler(store, C10dRendezvousBackend(store, venue.run_id), parameters)
+        # torch ranks nodes by this name, and with its store sharing off never uses it as an address.
+        name = f"{int(self._server is None)}-{config.node_rank:06}-{socket.gethostname()}"
+        if self._server is None:
+            name += f"-{network.own_address_towards(config.address)}"
+        parameters = rendezvous.RendezvousParameters(
+            "c10d", str(config), config.run_id, config.min_nodes, config.max_nodes, name, **config.options
+        )
+        return create_handler(store, C10dRendezvousBackend(store, config.run_id), parameters)
 
     def _wait_for_host(self) -> None:
-        venue, start, has_told = self._venue, time.monotonic(), False
+        config, start, has_told = self._config, time.monotonic(), False
         while True:
             try:
                 if self._is_listening():
@@ -272,19 +274,19 @@ class ClusterRendezvous(Rendezvous):
             except OSError as error:
                 problem = error.strerror or str(error)
             else:
-                if self._has_met:
-                    raise RendezvousError(f"The job has ended on the machine at {venue}.")
+                if self._has_joined:
+                    raise RendezvousError(f"The job has ended on the node at {config}.")
             waited = time.monotonic() - start
-            if waited > venue.options["join_timeout"]:
+            if waited > config.options["join_timeout"]:
                 raise RendezvousError(
-                    f"Cannot reach machine 0 at {venue}: {problem}. Start the launcher there, and check "
+                    f"Cannot reach node 0 at {config}: {problem}. Start the launcher there, and check "
                     "--main_process_ip, --main_process_port and the firewall."
                 )
             if waited > 10 and not has_told:
                 has_told = True
-                self._job.tell(f"waiting for machine 0 at {venue}: {problem}.")
+                self._job.tell(f"waiting for node 0 at {config}: {problem}.")
             time.sleep(0.5)
 
 
-def open_meeting(job: Job) -> Rendezvous:
-    return Rendezvous(job) if job.venue.most == 1 else ClusterRendezvous(job)
+def open_rendezvous(job: Job) -> Rendezvous:
+    return Rendezvous(job) if job.rendezvous.max_nodes == 1 else ClusterRendezvous(job)

@@ -1,4 +1,4 @@
-"""Which machines take part in a job, and where they meet."""
+"""Which nodes take part in a job, and the address of their rendezvous."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from paceline._internal.core.errors import SettingError
-from paceline._internal.core.settings import Resolved, Setting, conflict, machines
+from paceline._internal.core.settings import Resolved, Setting, conflict, nodes
 from paceline._internal.runtime.environments.detect import LOOPBACK
 
 DEFAULT_PORT = 29500
@@ -16,15 +16,17 @@ DEFAULT_PORT = 29500
 
 @dataclass(frozen=True)
 class RendezvousConfig:
-    """Attributes:
-    fewest, most: The number of machines. They differ in an elastic job.
-    is_host: Whether this machine keeps the store. None leaves that to whichever has the address.
-    options: Those of torch's rendezvous.
+    """The size and the endpoint of a job's rendezvous.
+
+    Attributes:
+        min_nodes: The smallest number of nodes. It is below `max_nodes` in an elastic job only.
+        is_host: Whether this node hosts the store. None leaves that to the node that has the address.
+        options: The options of torch's rendezvous.
     """
 
-    fewest: int = 1
-    most: int = 1
-    machine_rank: int = 0
+    min_nodes: int = 1
+    max_nodes: int = 1
+    node_rank: int = 0
     address: str = LOOPBACK
     port: int = 0
     is_host: bool | None = True
@@ -35,35 +37,35 @@ class RendezvousConfig:
         return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
 
 
-def machine_range(count: int | str) -> tuple[int, int]:
+def node_range(count: int | str) -> tuple[int, int]:
     bounds = str(count).split(":")
     return int(bounds[0]), int(bounds[-1])
 
 
-def plan_venue(settings: Mapping[Setting[Any], Resolved[Any]]) -> RendezvousConfig:
-    count, rank = settings[machines.NUM_MACHINES], settings[machines.MACHINE_RANK]
-    options = dict(settings[machines.RDZV_CONF].value)
-    fewest, most = machine_range(count.value)
-    if (rank.value or 0) >= most:
-        raise conflict(rank, count, "Machines are numbered from 0.")
-    address, port = settings[machines.MAIN_PROCESS_IP].value, settings[machines.MAIN_PROCESS_PORT].value
+def plan_rendezvous(settings: Mapping[Setting[Any], Resolved[Any]]) -> RendezvousConfig:
+    count, rank = settings[nodes.NUM_MACHINES], settings[nodes.MACHINE_RANK]
+    options = dict(settings[nodes.RDZV_CONF].value)
+    min_nodes, max_nodes = node_range(count.value)
+    if (rank.value or 0) >= max_nodes:
+        raise conflict(rank, count, "Nodes are numbered from 0.")
+    address, port = settings[nodes.MAIN_PROCESS_IP].value, settings[nodes.MAIN_PROCESS_PORT].value
     run_id = options.pop("rdzv_id", "none")
-    if most == 1:
+    if max_nodes == 1:
         return RendezvousConfig(port=port, run_id=run_id)
     address, written_port = _split_endpoint(options.pop("rdzv_endpoint", None) or address or "")
     if not address:
-        raise SettingError(f"{count} needs a place to meet. Pass --main_process_ip with machine 0's name or address.")
-    backend = options.pop("rdzv_backend", settings[machines.RDZV_BACKEND].value)
-    is_static = backend == "static" and fewest == most
+        raise SettingError(f"{count} needs a rendezvous address. Pass --main_process_ip with node 0's name or address.")
+    backend = options.pop("rdzv_backend", settings[nodes.RDZV_BACKEND].value)
+    is_static = backend == "static" and min_nodes == max_nodes
     if is_static and rank.value is None:
         raise SettingError(
-            f"{count} needs this machine's number. Pass --machine_rank 0 on {address} and 1 to {most - 1} on the "
+            f"{count} needs this node's number. Pass --machine_rank 0 on {address} and 1 to {max_nodes - 1} on the "
             "others, or --rdzv_backend c10d on all."
         )
     is_host = options.pop("is_host", rank.value == 0 if is_static else None)
     options.setdefault("join_timeout", options.pop("timeout", 900))
     return RendezvousConfig(
-        fewest, most, rank.value or 0, address, written_port or port or DEFAULT_PORT, is_host, run_id, options
+        min_nodes, max_nodes, rank.value or 0, address, written_port or port or DEFAULT_PORT, is_host, run_id, options
     )
 
 

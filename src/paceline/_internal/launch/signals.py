@@ -25,7 +25,7 @@ class Signals:
         self._install(lambda number, _: receiver(signal.Signals(number)))
 
     def end_launcher(self) -> None:
-        """For times without workers. A handler would not run while torch waits for other machines."""
+        """For times without workers. A handler would not run while torch waits for other nodes."""
         self._install(signal.SIG_DFL)
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""One round of a machine's workers: when they must have ended, and what their exit codes mean."""
+"""One round of a node's workers: when they must have ended, and what their exit codes mean."""
 
 from __future__ import annotations
 
@@ -34,10 +34,12 @@ class Worker(NamedTuple):
 
 
 class Workers:
-    """Args:
-    folder: Where the workers record their exceptions.
-    signal_groups: Signal each worker's children too. A shell would not pass a signal on, whereas a script's loader
-        processes must outlive it for the script to save.
+    """The worker processes that are still running, with the deadlines for stopping them.
+
+    Args:
+        folder: Where the workers record their exceptions.
+        signal_groups: Signal each worker's children too. A shell would not pass a signal on, whereas a script's loader
+            processes must outlive it for the script to save.
     """
 
     def __init__(self, by_rank: Mapping[int, Worker], folder: Path, grace: float, signal_groups: bool) -> None:
@@ -73,7 +75,7 @@ class Workers:
         self._terminate_at = min(self._terminate_at, time.monotonic() + settle)
         self._kill_within(settle + min(seconds, self._grace))
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Collect exit codes, and act on deadlines."""
         for rank, worker in list(self.running.items()):
             if (code := worker.exit_code()) is None:
@@ -106,7 +108,7 @@ class Workers:
     def wait(self) -> None:
         while self.running:
             time.sleep(0.02)
-            self.look()
+            self.poll()
 
     def ending(self) -> Ending:
         if self._is_stopping and (number := self.died_of_signal):

@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
 def _hardware() -> Iterator[str]:
     import psutil
 
-    from paceline._internal.launch.hardware import find_accelerators, load_torch, usable_cores
+    from paceline._internal.core.resources import usable_cores
+    from paceline._internal.launch.hardware import find_accelerators, load_torch
 
     yield f"{usable_cores()} usable cores, {psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
     try:

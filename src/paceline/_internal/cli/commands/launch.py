@@ -55,13 +55,12 @@ def register(subparsers: Any) -> None:
 
 def _launch(args: argparse.Namespace, may_replace_process: bool) -> int:
     from paceline._internal.launch.dry_run import describe_job
-    from paceline._internal.launch.job import plan_job
-    from paceline._internal.launch.remote import runs_elsewhere, send_off
-    from paceline._internal.launch.run import run_job
+    from paceline._internal.launch.planning import plan_job
+    from paceline._internal.launch.run import run_job, submit_job
 
     job = plan_job(vars(args), args.training_script, args.training_script_args)
-    if runs_elsewhere(job):
-        return send_off(job, args.training_script, args.training_script_args)
+    if job.is_remote:
+        return submit_job(job, args.training_script, args.training_script_args)
     if job[DRY_RUN].value:
         print(describe_job(job))
         return 0

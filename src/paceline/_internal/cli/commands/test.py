@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from paceline._internal.cli.parser import add_flag, add_setting
 from paceline._internal.cli.self_test.report import TITLES, Report, Result
 from paceline._internal.core.errors import PacelineError, SettingError, UsageError, suggestion
-from paceline._internal.core.settings import launching, machines, training
+from paceline._internal.core.settings import launching, nodes, training
 
 _WORKER = "paceline._internal.cli.self_test.worker"
 _OWN_SETTINGS = {"module": True, "no_python": False, "max_restarts": 0, "dry_run": False}
@@ -26,7 +26,7 @@ def register(subparsers: Any) -> None:
     summary = "Check the configured set-up against plain PyTorch, measure its bandwidth, and print a checklist."
     parser = subparsers.add_parser("test", help=summary, description=summary)
     parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"Default: all of {', '.join(TITLES)}.")
-    for setting in (launching.CONFIG_FILE, training.CPU, launching.NUM_PROCESSES, machines.MACHINE_RANK):
+    for setting in (launching.CONFIG_FILE, training.CPU, launching.NUM_PROCESSES, nodes.MACHINE_RANK):
         add_setting(parser, setting)
     add_flag(parser, "json", "Print the result as JSON, with versions and hardware.", action="store_true")
     add_flag(
@@ -57,8 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _run_checks(args: argparse.Namespace, report: Report, is_quiet: bool) -> int:
     """Launch the checks, and after a crash those that are left. Returns the last exit code."""
     from paceline._internal.launch.dry_run import describe_layout
-    from paceline._internal.launch.job import plan_job
-    from paceline._internal.launch.remote import runs_elsewhere
+    from paceline._internal.launch.planning import plan_job
     from paceline._internal.launch.run import run_job
 
     for name in set(args.checks) - TITLES.keys():
@@ -68,7 +67,7 @@ def _run_checks(args: argparse.Namespace, report: Report, is_quiet: bool) -> int
     while True:
         names = [name for name in report.remaining if name in TITLES]
         job = plan_job(vars(args) | _OWN_SETTINGS, _WORKER, [str(args.timeout), *names])
-        if runs_elsewhere(job):
+        if job.is_remote:
             raise UsageError("The config file sends jobs to a TPU pod or to SageMaker. Run `paceline test` there.")
         for setting in (launching.LOG_DIR, launching.TEE):
             job.override(setting, None, "set by paceline test")
@@ -82,7 +81,7 @@ def _run_checks(args: argparse.Namespace, report: Report, is_quiet: bool) -> int
         if line and not is_quiet:
             print(line)
         # Launchers on several nodes cannot agree to start again.
-        is_only_launcher = job.venue.most == 1 and not job.started_by
+        is_only_launcher = job.rendezvous.max_nodes == 1 and not job.started_by
         has_advanced = report.has_started and 0 < len(report.remaining) < len(names)
         if code in _STOPPED_BY_USER or not (is_only_launcher and has_advanced):
             return code

@@ -26,7 +26,7 @@ def _offload_device(value: Any) -> str:
 
 def _no_remote_start(value: Any) -> None:
     raise ValueError(
-        "left out: Paceline starts processes on this machine only. Run it on each, with --num_machines and "
+        "left out: Paceline starts processes on this node only. Run it on each, with --num_machines and "
         "--machine_rank, and choose devices with --gpu_ids"
     )
 
@@ -61,8 +61,8 @@ MOE_LAYER_CLS_NAMES = _deepspeed(
 MULTINODE_LAUNCHER = _deepspeed(
     "deepspeed_multinode_launcher",
     lambda value: text(value) if text(value) in ("standard", "nossh") else _no_remote_start(value),
-    "standard or nossh: the launcher is run on each machine.",
+    "standard or nossh: the launcher is run on each node.",
 )
-HOSTFILE = _deepspeed("deepspeed_hostfile", _no_remote_start, "Not supported: run the launcher on each machine.")
+HOSTFILE = _deepspeed("deepspeed_hostfile", _no_remote_start, "Not supported: run the launcher on each node.")
 INCLUSION_FILTER = _deepspeed("deepspeed_inclusion_filter", _no_remote_start, "Not supported: use --gpu_ids.")
 EXCLUSION_FILTER = _deepspeed("deepspeed_exclusion_filter", _no_remote_start, "Not supported: use --gpu_ids.")

@@ -82,7 +82,7 @@ ACTIVATION_CHECKPOINTING_OFFLOAD = _fsdp(
     "activation_checkpointing_offload", boolean, False, "Keep the inputs of checkpointed layers on the CPU."
 )
 CPU_RAM_EFFICIENT_LOADING = _fsdp(
-    "cpu_ram_efficient_loading", boolean, False, "Let transformers read the weights on one process per machine."
+    "cpu_ram_efficient_loading", boolean, False, "Let transformers read the weights on one process per node."
 )
 SYNC_MODULE_STATES = _fsdp(
     "sync_module_states", boolean, None, "false skips sending the first process's weights to the others."

@@ -33,10 +33,10 @@ GRACE_PERIOD = Setting(
 MONITOR_INTERVAL = Setting("monitor_interval", number(0.001), 0.1, "Seconds between looks at processes.", _PROCESSES)
 
 NUM_PROCESSES: Setting[int | None] = Setting(
-    "num_processes", integer(1), None, "How many, on all machines together. Default: one per accelerator.", _HARDWARE
+    "num_processes", integer(1), None, "How many, on all nodes together. Default: one per accelerator.", _HARDWARE
 )
 MULTI_GPU = Setting("multi_gpu", boolean, False, "Insist on several accelerators.", _HARDWARE, switch=True)
-GPU_IDS = Setting("gpu_ids", device_ids, "all", "The accelerators to use on this machine, such as 0,1.", _HARDWARE)
+GPU_IDS = Setting("gpu_ids", device_ids, "all", "The accelerators to use on this node, such as 0,1.", _HARDWARE)
 NUM_CPU_THREADS_PER_PROCESS: Setting[int | None] = Setting(
     "num_cpu_threads_per_process",
     integer(1),
@@ -49,7 +49,7 @@ ENABLE_CPU_AFFINITY = Setting(
     "enable_cpu_affinity",
     boolean,
     False,
-    "Bind each process to the cores nearest its GPU, or on a CPU to its share of them.",
+    "Bind each process to the cores nearest its GPU, or on a CPU to its part of them.",
     _HARDWARE,
     env="ACCELERATE_CPU_AFFINITY",
     switch=True,

@@ -117,7 +117,7 @@ def _read_table(file: Resolved[str | None], header: tuple[str, str]) -> list[tup
     try:
         lines = Path(file.value).expanduser().read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
-        raise SettingError(f"Cannot read {file}: {error}. Name a text file on this machine.") from None
+        raise SettingError(f"Cannot read {file}: {error}. Name a text file on this computer.") from None
     rows: dict[str, str] = {}
     for number, line in enumerate(lines, start=1):
         name, _, value = (part.strip() for part in line.partition("\t"))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline._internal.core.errors import SettingError
-from paceline._internal.core.settings import Resolved, machines, platforms
+from paceline._internal.core.settings import Resolved, nodes, platforms
 from paceline._internal.launch.job import Job
 from paceline._internal.launch.sagemaker import entry
 from paceline._internal.launch.sagemaker.archive import ENTRY_POINT
@@ -56,7 +56,7 @@ def account_of(role_arn: str) -> str:
 
 def write_request(job: Job, region: str, role_arn: str, command: dict[str, Any]) -> Submission:
     """`command` is what `entry` runs."""
-    instance_type, count = required(job[platforms.EC2_INSTANCE_TYPE]), job[machines.NUM_MACHINES]
+    instance_type, count = required(job[platforms.EC2_INSTANCE_TYPE]), job[nodes.NUM_MACHINES]
     if not isinstance(count.value, int):
         raise SettingError(f"{count} is a range, but a SageMaker job has a fixed number of instances.")
     options, name = read_options(job[platforms.ADDITIONAL_ARGS]), _job_name(job[platforms.BASE_JOB_NAME])

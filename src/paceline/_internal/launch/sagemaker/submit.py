@@ -66,7 +66,7 @@ def _gather(job: Job, script: Path, arguments: list[str]) -> tuple[dict[str, Pat
     config = job[deepspeed.CONFIG_FILE]
     if config.value not in (None, "none") and config.setting.env:
         if not os.path.isfile(str(config.value)):
-            raise SettingError(f"{config} is no file on this machine. Check the path.")
+            raise SettingError(f"{config} is no file on this computer. Check the path.")
         variables[config.setting.env] = f"{entry.LIBRARY_FOLDER}/deepspeed.json"
         files[variables[config.setting.env]] = Path(str(config.value))
     target = str(script) if is_module else f"./{script.name}"

@@ -5,16 +5,13 @@ from __future__ import annotations
 import shlex
 import shutil
 import subprocess
-from typing import TYPE_CHECKING
 
 from paceline._internal.core.errors import SettingError, UnsupportedError
-from paceline._internal.core.settings import machines, platforms
+from paceline._internal.core.settings import nodes, platforms
 from paceline._internal.core.settings.launching import DRY_RUN
+from paceline._internal.launch.job import Job
 from paceline._internal.launch.remote_settings import forward_settings
 from paceline._internal.launch.tpu.planning import refuse_contradictions
-
-if TYPE_CHECKING:
-    from paceline._internal.launch.job import Job
 
 
 def launch_on_pod(job: Job, script: str, arguments: list[str]) -> int:
@@ -22,7 +19,7 @@ def launch_on_pod(job: Job, script: str, arguments: list[str]) -> int:
     refuse_contradictions(job)
     if job[platforms.TPU_VM].value:
         raise UnsupportedError(f"{job[platforms.TPU_VM]} is not supported. {platforms.NO_INSTANCE_GROUPS}")
-    variables, flags = forward_settings(job, without=[machines.NUM_MACHINES])
+    variables, flags = forward_settings(job, without=[nodes.NUM_MACHINES])
     assignments = [*(f"{name}={value}" for name, value in variables.items()), *job[platforms.TPU_ENV].value]
     words = [*["sudo"] * job[platforms.TPU_USE_SUDO].value, "env", *assignments]
     words += ["python3", "-m", "paceline", "launch", "--tpu", "--no_tpu_cluster", *flags, script, *arguments]

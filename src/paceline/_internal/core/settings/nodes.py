@@ -1,4 +1,4 @@
-"""Settings of jobs on several machines."""
+"""Settings of jobs on several nodes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from paceline._internal.core.errors import suggestion
 from paceline._internal.core.settings.parsers import boolean, choice, integer, text
 from paceline._internal.core.settings.setting import Setting
 
-_TOPIC = "Several machines"
+_TOPIC = "Several nodes"
 _BACKENDS = choice("static", "c10d")
 _RENDEZVOUS_OPTIONS = {
     **dict.fromkeys(("timeout", "join_timeout", "last_call_timeout", "close_timeout", "read_timeout"), integer(1)),
@@ -49,19 +49,19 @@ def _rendezvous_options(value: Any) -> dict[str, Any]:
 NUM_MACHINES: Setting[int | str] = Setting(
     "num_machines", _count_or_range, 1, "How many, or an elastic range such as 2:4.", _TOPIC
 )
-MACHINE_RANK: Setting[int | None] = Setting("machine_rank", integer(0), None, "This machine's number, from 0.", _TOPIC)
-MAIN_PROCESS_IP: Setting[str | None] = Setting("main_process_ip", text, None, "Machine 0's name or address.", _TOPIC)
+MACHINE_RANK: Setting[int | None] = Setting("machine_rank", integer(0), None, "This node's number, from 0.", _TOPIC)
+MAIN_PROCESS_IP: Setting[str | None] = Setting("main_process_ip", text, None, "Node 0's name or address.", _TOPIC)
 MAIN_PROCESS_PORT = Setting(
-    "main_process_port", integer(0, 65535), 0, "Default: 29500, or on one machine a free port.", _TOPIC
+    "main_process_port", integer(0, 65535), 0, "Default: 29500, or on one node a free port.", _TOPIC
 )
 RDZV_BACKEND = Setting(
-    "rdzv_backend", _BACKENDS, "static", "static: you number the machines. c10d: they number themselves.", _TOPIC
+    "rdzv_backend", _BACKENDS, "static", "static: you number the nodes. c10d: they number themselves.", _TOPIC
 )
 RDZV_CONF: Setting[dict[str, Any]] = Setting(
     "rdzv_conf", _rendezvous_options, {}, "Options such as join_timeout=600,last_call_timeout=30.", _TOPIC
 )
 SAME_NETWORK = Setting(
-    "same_network", boolean, False, "Not needed: each machine finds its own route to machine 0.", _TOPIC, switch=True
+    "same_network", boolean, False, "Not needed: each node finds its own route to node 0.", _TOPIC, switch=True
 )
 MPIRUN_HOSTFILE: Setting[str | None] = Setting(
     "mpirun_hostfile", text, None, "Start the processes on these hosts with mpirun.", _TOPIC, section="mpirun_config"
