@@ -150,7 +150,7 @@ def test_evaluation_on_one_process_inside_the_step_does_not_save(folder):
 
 
 @cases.on(1, 2)
-def test_a_signal_to_one_rank_makes_all_save_at_the_end_of_that_step(folder):
+def test_a_signal_to_one_rank_makes_all_save_at_the_same_step(folder):
     options = {"model": lambda: Net(dropout=0.2), "global_batch_size": 8, "checkpoint_every": 100}
     expected = train(Job(project_dir=folder / "unbroken", **options)).state()
     for number in (signal.SIGTERM, signal.SIGUSR1):
@@ -163,7 +163,9 @@ def test_a_signal_to_one_rank_makes_all_save_at_the_end_of_that_step(folder):
         with pytest.raises(SystemExit) as caught:
             train(job, send)
         job.accelerator.end_training()
-        assert caught.value.code == 75 and steps_of_checkpoints(folder / number.name) == [2]
+        # The signal came in step 2. Other ranks hear of it a step later.
+        last_step = 3 if job.accelerator.use_distributed else 2
+        assert caught.value.code == 75 and steps_of_checkpoints(folder / number.name) == [last_step]
         assert_same(train(Job(seed=1, project_dir=folder / number.name, **options)).state(), expected)
         assert signal.getsignal(number) == signal.SIG_DFL
 

@@ -7,6 +7,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from paceline._internal.accelerator.checkpointing import Checkpointing
@@ -32,6 +33,7 @@ from paceline._internal.loop.callbacks.check_recorder import CheckRecorder, is_r
 from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import process
+from paceline._internal.runtime.devices import wait_for_stream
 from paceline._internal.runtime.environments import sagemaker
 from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.compilation import TorchDynamoPlugin
@@ -131,13 +133,17 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         precision = Precision(mode, self.device, options.handlers, fp8_config)
         self._strategy = select_strategy(joined, precision, options)
         self._loop = StepCoordinator(self._strategy, plugin, batch_size)
+        for callback in self._strategy.callbacks():
+            self.add_callback(callback)
         self.state = AcceleratorState.of(self._strategy, dynamo_plugin or TorchDynamoPlugin(dynamo_backend))
         self.gradient_state = GradientState.of(self._loop.policy)
         self._set_up_preparing()
         self._set_up_checkpointing(checkpoint_every)
         self._set_up_tracking(None if is_recording() else log_with)
         if is_recording():
-            self._rehearse()
+            # Under `paceline check`, leave the user's real checkpoints alone.
+            vars(self).update(dict.fromkeys(("save", "save_model", "save_state"), save_nothing))
+            self.add_callback(CheckRecorder(self._loop))
 
     @property
     def distributed_type(self) -> DistributedType:
@@ -181,18 +187,17 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         return start
 
     def end_training(self) -> None:
-        """Finish background work and close the trackers. The process group stays until the process exits."""
-        try:
-            self._finish_checkpointing()
-        finally:
-            self._tracking.finish()
+        """Wait for the device and for background saves, call each callback's `on_teardown`, and close the trackers.
 
-    def _rehearse(self) -> None:
-        """Under `paceline check`, record the steps, and leave the user's real checkpoints alone."""
-        for listeners in (self._loop.between_batches, self._loop.before_work, self._loop.after_step):
-            listeners.clear()
-        vars(self).update(dict.fromkeys(("save", "save_model", "save_state"), save_nothing))
-        CheckRecorder(self._loop)
+        The process group stays until the process exits.
+        """
+        with ExitStack() as afterwards:  # Last in, first out, and each runs even if one before has failed.
+            afterwards.callback(self._tracking.finish)
+            for method in reversed(self._loop.callbacks.on_teardown):
+                afterwards.callback(method)
+            afterwards.callback(self._finish_checkpointing)
+            self._loop.end_step()
+            wait_for_stream(self.device)
 
 
 def _accumulation_plugin(

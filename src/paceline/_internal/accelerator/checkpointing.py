@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -18,6 +20,7 @@ from paceline._internal.checkpoint.training_state import Hook, TrainingState
 from paceline._internal.checkpoint.weights import save_model
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings.checkpointing import CHECKPOINT_EVERY
+from paceline._internal.loop.callbacks.check_recorder import is_recording
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.runtime.environments import sagemaker
 
@@ -26,9 +29,11 @@ class Checkpointing(AcceleratorBase):
     _seeds: LoaderSeeds
 
     def _set_up_checkpointing(self, checkpoint_every: int | None) -> None:
-        run = TrainingState(self._loop, lambda: self._seeds)
+        run = TrainingState(self._loop, partial(getattr, self, "_seeds"))
         every = CHECKPOINT_EVERY.resolve(checkpoint_every)
-        self._checkpoints = CheckpointManager(run, lambda: self.project_configuration, every)
+        if is_recording():
+            every = replace(every, value=None)
+        self._checkpoints = CheckpointManager(run, partial(getattr, self, "project_configuration"), every)
         self._custom_objects = run.custom
 
     def _finish_checkpointing(self) -> None:

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from paceline._internal.accelerator.base import AcceleratorBase
 from paceline._internal.core.errors import SettingError
-from paceline._internal.data.iteration import LoaderIteration, latest_divided_pass
+from paceline._internal.data.iteration import LoaderIteration, active_iterations
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.data.metrics import MetricGathering
 from paceline._internal.data.metrics_mean import mean_over
@@ -100,7 +100,7 @@ class Collectives(AcceleratorBase):
 
     def _announce_collective(self) -> LoaderIteration | None:
         # Another Accelerator's loader counts too: a Trainer's loader is often evaluated with the script's own.
-        current = self._loop.policy.latest_iteration() or latest_divided_pass()
+        current = self._loop.policy.latest_iteration() or active_iterations.latest_sharded()
         if current is not None:
             current.needs_everyone()
         return current

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from paceline._internal.accelerator.base import AcceleratorBase
 from paceline._internal.core.errors import SettingError
-from paceline._internal.core.settings import conflict
 from paceline._internal.data.api import shard_loader, skip_first_batches
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.data.prepare import ShardingSpec
@@ -77,45 +75,44 @@ class DataLoaders(AcceleratorBase):
             joinables: The prepared models, and any optimizer that communicates.
             even_batches: Overrides that option of the prepared loaders inside the block.
         """
-        if self._loop.uses_global_batch:
-            raise conflict("join_uneven_inputs", self._loop.global_batch_size, "Remove it: fillers do its job.")
-        before = [(loader, loader.batch_source.sharder.even_batches) for loader in self._dataloaders]
-        for loader, is_even in before:
-            loader.joined = True
-            loader.batch_source.sharder.even_batches = is_even if even_batches is None else even_batches
-        try:
+        self._loop.policy.refuse_rank_dependent("join_uneven_inputs", "Remove it: padding batches do its job.")
+        with ExitStack() as stack:
+            for loader in self._dataloaders:
+                stack.enter_context(loader.joining(even_batches))
+            stack.callback(setattr, self._loop, "is_joined", self._loop.is_joined)
+            self._loop.is_joined = True
             with self._strategy.join(joinables):
                 yield
-        finally:
-            for loader, is_even in before:
-                loader.joined = False
-                loader.batch_source.sharder.even_batches = is_even
 
     def _places(self, device_placement: bool | None) -> bool:
         return self.device_placement if device_placement is None else device_placement
 
     def _prepare_loader(self, loader: DataLoader[Any], device_placement: bool | None, **options: Any) -> PreparedLoader:
         if isinstance(loader, PreparedLoader) and not loader.is_unsharded:
-            if self._loop.uses_global_batch != (loader.choose_seed is not None):
+            if (self._loop.global_batch_size.value is None) != (loader.choose_seed is None):
                 raise SettingError("This loader was prepared with another global_batch_size. Prepare the original.")
             if not any(loader.progress is known.progress for known in self._dataloaders):
                 self._dataloaders.append(loader)
-            loader.owner = self._loop
+            loader.report_to(self._loop)
             return loader
         if isinstance(loader, PreparedLoader):
             # Batches were skipped before the loader was divided, so the count is of all processes' together.
             prepared = self._prepare_loader(loader.base_dataloader, device_placement, **options)
             return prepared.skipping(loader.skip_batches // prepared.batch_source.sharder.batches_per_round)
-        shard, world = self._strategy.data_group, self._strategy.process.world
-        batch_size = self._loop.global_batch_size if self._loop.uses_global_batch else None
-        spec = ShardingSpec(shard.rank, shard.size, self.dataloader_config, world, None, batch_size)
-        vars(spec).update(options)
-        device: torch.device | None = self.device if self._places(device_placement) else None
-        prepared = shard_loader(loader, spec, device, self.rng_types)
-        prepared.owner, prepared.number = self._loop, len(self._dataloaders)
+        shard, config = self._strategy.data_group, self.dataloader_config
+        batch_size = self._loop.global_batch_size if self._loop.global_batch_size.value else None
+        prepared = shard_loader(
+            loader,
+            ShardingSpec(
+                shard.rank, shard.size, config, self._strategy.process.world, global_batch_size=batch_size, **options
+            ),
+            self.device if self._places(device_placement) else None,
+            self.rng_types,
+            owner=self._loop,
+            number=len(self._dataloaders),
+            choose_seed=self._loop.policy.seed_chooser(self._seeds, loader, config.data_seed),
+        )
         self._strategy.adapt_loader(prepared)
-        if self._loop.uses_global_batch:
-            prepared.choose_seed = self._seeds.chooser(loader, self.dataloader_config.data_seed)
         self._dataloaders.append(prepared)
         return prepared
 

@@ -26,9 +26,9 @@ class LocalSGD:
         self._strategy = accelerator._strategy
         if enabled and (not isinstance(local_sgd_steps, int) or local_sgd_steps < 1):
             raise SettingError(f"local_sgd_steps is {local_sgd_steps!r}, but it must be a whole number of at least 1.")
-        if enabled and accelerator._loop.uses_global_batch:
-            setting: object = accelerator._loop.global_batch_size
-            raise conflict("LocalSGD, whose result depends on the processes,", setting, "Use one or the other.")
+        if enabled:
+            what = "LocalSGD, whose result depends on the number of ranks,"
+            accelerator._loop.policy.refuse_rank_dependent(what, "Use one or the other.")
         if enabled and self._strategy.state_layout != "replicated":
             raise UnsupportedError("LocalSGD needs the whole model on every process. Use it without sharding.")
         if enabled and self._strategy.shards_optimizer:

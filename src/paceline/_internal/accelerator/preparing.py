@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader
 
 from paceline._internal.accelerator.data_loaders import DataLoaders
 from paceline._internal.core.errors import SettingError, UnsupportedError
-from paceline._internal.core.settings import conflict
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
@@ -169,12 +168,9 @@ class Preparing(DataLoaders):
         slot = next(slots, len(self._models))
         if slot < len(self._models) and strategy.is_prepared(self._models[slot]) and not evaluation_mode:
             return self._models[slot]
-        if self._loop.uses_global_batch and any(isinstance(module, nn.SyncBatchNorm) for module in bare.modules()):
-            raise conflict(
-                "SyncBatchNorm, which mixes the batches of all processes,",
-                self._loop.global_batch_size,
-                "Use BatchNorm or GroupNorm.",
-            )
+        if any(isinstance(module, nn.SyncBatchNorm) for module in bare.modules()):
+            what = "SyncBatchNorm, which mixes the batches of all ranks,"
+            self._loop.policy.refuse_rank_dependent(what, "Use BatchNorm or GroupNorm.")
         if strategy.is_prepared(model):
             strategy.refresh_precision(bare)
             strategy.register_wrapped_model(model, [*optimizers, *self._optimizers])
@@ -200,7 +196,7 @@ class Preparing(DataLoaders):
 
     def _run_shape(self) -> RunShape:
         advances = 1 if self._schedules_by_step() else self._strategy.data_group.size
-        return RunShape(self._loop.policy.num_steps, advances, self._loop.uses_global_batch)
+        return self._loop.policy.run_shape(advances)
 
 
 def _is_scheduler(value: object) -> bool:

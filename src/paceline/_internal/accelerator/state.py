@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from paceline._internal.accelerator.state_plugins import PluginView
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.kwargs_handlers import GradientAccumulationPlugin
 from paceline._internal.core.settings.training import MIXED_PRECISION
-from paceline._internal.data.iteration import LoaderListener, passes_of
+from paceline._internal.data.iteration import LoaderListener, active_iterations
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.loop.accumulation import Accumulation
 from paceline._internal.precision.policy import Precision
@@ -134,7 +134,7 @@ class GradientState:
     @property
     def dataloader_references(self) -> list[PreparedLoader | None]:
         """`None`, and then every loader that is being iterated."""
-        return [None, *(each.loader for each in passes_of(self._accumulation.owner))]
+        return [None, *(cast(PreparedLoader, each.loader) for each in active_iterations.of(self._accumulation.owner))]
 
     @property
     def active_dataloader(self) -> PreparedLoader | None:

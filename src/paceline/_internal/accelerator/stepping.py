@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from paceline._internal.accelerator.base import AcceleratorBase
+from paceline._internal.core.callback import Callback
 from paceline._internal.core.errors import SettingError, UnsupportedError, UsageError
 from paceline._internal.core.kwargs_handlers import AutocastKwargs
 from paceline._internal.core.nested import leaves
 from paceline._internal.core.settings.training import GRADIENT_ACCUMULATION_STEPS
 from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.loop.callbacks.registry import CallbackHandle
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.strategies.ddp.strategy import trigger_sync_in_backward
 
@@ -81,13 +83,22 @@ class Stepping(AcceleratorBase):
         if loader.training_error is not None:
             raise loader.training_error
         try:
-            return (
-                loader.count_steps()
-                if self._loop.uses_global_batch
-                else math.ceil(len(loader) / self.gradient_accumulation_steps)
-            )
+            return self._loop.policy.steps_per_epoch(loader)
         except TypeError as error:
             raise UsageError(f"This loader's steps cannot be counted: {error}. Train for a number of steps.") from None
+
+    def add_callback(self, callback: Callback) -> CallbackHandle:
+        """Have a callback's methods called at the events of this Accelerator's loop, after those added before.
+
+        Add the same callbacks on every rank. If they have state, add them before `resume` or `load_state`.
+
+        Args:
+            callback: An instance of a subclass of `paceline.callbacks.Callback`.
+
+        Returns:
+            A handle whose `remove()` takes the callback away again.
+        """
+        return self._loop.callbacks.add(callback)
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
         """Wrap one batch's forward, backward and optimizer calls. The optimizer acts on the last batch of a step."""
@@ -121,8 +132,9 @@ class Stepping(AcceleratorBase):
         optimizers = [each for each in self._loop.prepared.optimizers if hasattr(each.optimizer, "fused_backward")]
         if not optimizers:
             raise UsageError("lomo_backward needs a prepared LOMO optimizer. With any other, call backward.")
-        if self.use_distributed or self._loop.uses_global_batch:
-            raise UnsupportedError("LOMO updates weights before gradients are averaged. Run it on one process.")
+        if self.use_distributed:
+            raise UnsupportedError("LOMO updates weights before gradients are averaged. Run it on one rank.")
+        self._loop.policy.refuse_rank_dependent("LOMO", "Use one or the other.", UnsupportedError)
         for optimizer in optimizers:
             optimizer.fused_backward(loss, learning_rate)
 
@@ -152,9 +164,7 @@ class Stepping(AcceleratorBase):
             wanted = set(tensors)
             self.unscale_gradients([o for o in self._loop.prepared.optimizers if not wanted.isdisjoint(o.parameters())])
         # Partial gradients have no true size yet if they are scaled, for fp16 or by a provisional weight.
-        is_true_size = (
-            self.scaler is None and not self._loop.uses_global_batch and self._loop.weighting.reference is None
-        )
+        is_true_size = self.scaler is None and not self._loop.policy.scales_provisionally
         return tensors, is_true_size or self.sync_gradients
 
     def _steps_of_unprepared(self, loader: DataLoader[Any]) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ class Tracking(AcceleratorBase):
     def _set_up_tracking(self, log_with: Any) -> None:
         project = self.project_configuration
         self.log_with = choose_trackers(log_with, project.logging_dir is not None)
-        self._tracking = TrackerSession(self.log_with, lambda: project.project_dir)
+        self._tracking = TrackerSession(self.log_with, partial(getattr, project, "project_dir"))
 
     @property
     def trackers(self) -> list[GeneralTracker]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
 from paceline._internal.core.errors import UsageError
-from paceline._internal.data.iteration import LoaderIteration, passes_of
+from paceline._internal.data import loader_state
+from paceline._internal.data.iteration import LoaderIteration, active_iterations
 from paceline._internal.data.loader import PreparedLoader
-from paceline._internal.data.loader_state import LoaderState
+from paceline._internal.loop.callbacks.registry import InternalCallback
 from paceline._internal.loop.coordinator import StepCoordinator
-from paceline._internal.runtime import process
 
 Record = dict[str, Any]
 
@@ -27,35 +31,72 @@ class ResumePoint(NamedTuple):
     step: int = 0
 
 
-class Positions:
+class Positions(InternalCallback):
     """Tells the loaders that are trained on from those that are evaluated on.
 
     Attributes:
-        holds_fresh_batches: The loop has not yet used the batches that it has.
+        steps_without_loader: No prepared loader was being iterated at the latest optimizer step.
     """
 
     def __init__(self, loop: StepCoordinator, custom: list[Any]) -> None:
         self._loop, self._custom = loop, custom
-        self._stepped_in: list[weakref.ref[LoaderIteration]] = []
+        self._batch_at_step: dict[weakref.ref[LoaderIteration], int] = {}
         self.steps_without_loader = False
-        self.holds_fresh_batches = False
-        self._trained: weakref.WeakSet[LoaderState] = weakref.WeakSet()
-        self._worked_since_step = False
-        loop.after_step.append(self._note_step)
-        loop.before_work.append(self._note_work)
+        self._holds_fresh_batches = False
+        self._on_last_batch: Sequence[loader_state.LoaderState] = ()
+        self._has_backward_since_step = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_batch_at_step": {}}
+
+    def on_before_backward(self, loss: torch.Tensor) -> None:
+        self._has_backward_since_step = True
+
+    def after_optimizer_step(self) -> None:
+        self._batch_at_step = {}
+        for iteration in active_iterations.of(self._loop):
+            self._batch_at_step[weakref.ref(iteration)] = iteration.batches
+            iteration.loader.progress.is_trained = True
+        self.steps_without_loader = not self._batch_at_step
+        self._has_backward_since_step = False
 
     @property
     def is_mid_step(self) -> bool:
         """Also true where the script accumulates gradients by a count of its own."""
-        parameters = (parameter for each in self._loop.prepared.optimizers for parameter in each.parameters())
-        return self._loop.is_mid_step or (self._worked_since_step and any(p.grad is not None for p in parameters))
+        gradients = (parameter.grad for each in self._loop.prepared.optimizers for parameter in each.parameters())
+        return self._loop.policy.is_mid_step or (
+            self._has_backward_since_step and any(each is not None for each in gradients)
+        )
+
+    @property
+    def holds_unused_training_batch(self) -> bool:
+        """Whether the loop has fetched a training batch since the latest optimizer step."""
+        training = (each for each in active_iterations.of(self._loop) if each.loader.progress.is_trained)
+        return any(self._batch_at_step.get(weakref.ref(each)) != each.batches for each in training)
 
     def has_stepped_in(self, current: LoaderIteration) -> bool:
-        """Whether this pass was under way at the latest optimizer step."""
-        return weakref.ref(current) in self._stepped_in
+        """Whether this iteration was under way at the latest optimizer step."""
+        return weakref.ref(current) in self._batch_at_step
+
+    @contextmanager
+    def as_if(
+        self, holds_fresh_batches: bool, on_last_batch: Sequence[loader_state.LoaderState] = ()
+    ) -> Iterator[None]:
+        """Change what a save inside the block records.
+
+        Args:
+            holds_fresh_batches: The iterations that are under way start again.
+            on_last_batch: Loaders that have ended, but whose epoch is not over until the code after the loop has run.
+        """
+        self._holds_fresh_batches, self._on_last_batch = holds_fresh_batches, on_last_batch
+        try:
+            yield
+        finally:
+            self._holds_fresh_batches, self._on_last_batch = False, ()
 
     def capture(self) -> list[Record]:
-        self._trained.update(each.loader.progress for each in passes_of(self._loop) if each.trained)
+        for iteration in active_iterations.of(self._loop):
+            iteration.loader.progress.is_trained |= iteration.trained
         return [self._record(loader) for loader in self._loop.prepared.loaders]
 
     def check(self, records: list[Record]) -> None:
@@ -67,85 +108,49 @@ class Positions:
 
     def restore(self, records: list[Record], position: bool) -> int:
         """Returns the epoch to loop from."""
-        self._worked_since_step = False
+        self._has_backward_since_step = False
         has_training = any(record["trained"] for record in records)
         epochs = []
         for loader, record in zip(self._loop.prepared.loaders, records, strict=False):
             # An evaluation that was under way starts again, because its results so far are gone.
             is_followed = record["trained"] or not has_training
-            state = dict(record["state"])
-            if is_followed and (position or _is_stateful(loader)):
-                state = _in_batches_of(loader, state, record["batch_size"])
+            # Scripts that ask for a stateful loader count on `load_state` for the position.
+            is_continued = is_followed and (position or loader.batch_source.stateful)
+            state = record["state"]
+            if is_continued:
+                state = loader_state.with_batch_size(state, record["batch_size"], _batch_size(loader))
                 if position and record["replays_epoch_end"]:
-                    state |= {"epoch": state["epoch"] - 1, "is_spent": True}
-                loader.load_state_dict(state)
-            else:
-                loader.load_state_dict(state, position=False)
-            if record["trained"]:
-                self._trained.add(loader.progress)
+                    state = loader_state.at_end_of_previous_epoch(state)
+            loader.load_state_dict(state, position=is_continued)
+            loader.progress.is_trained |= record["trained"]
             if is_followed:
                 epochs.append(state["epoch"])
         return int(epochs[0]) if epochs else 0
 
-    def _note_step(self) -> None:
-        iterations = passes_of(self._loop)
-        if (references := list(map(weakref.ref, iterations))) != self._stepped_in:
-            self._stepped_in = references
-            self._trained.update(each.loader.progress for each in iterations)
-        self.steps_without_loader = not iterations
-        self._worked_since_step = False
-
-    def _note_work(self) -> None:
-        self._worked_since_step = True
-
     def _record(self, loader: PreparedLoader) -> Record:
-        state = loader.state_dict()
-        is_at_end = any(each.loader.progress is loader.progress and each.is_last for each in passes_of(self._loop))
-        if state.pop("is_spent", False):
-            state["epoch"], is_at_end = state["epoch"] + 1, True
-        if self.holds_fresh_batches:
-            state |= {"epoch": state["epoch"] - is_at_end, "consumed": 0, "step_start": 0, "snapshot": None}
-            is_at_end = False
-        elif state["consumed"] != state["step_start"]:
-            # Under global_batch_size, a step that is under way starts again and gives the same result.
-            state |= {"consumed": state["step_start"], "snapshot": None}
+        current = active_iterations.over(loader)
+        is_at_end = loader.progress in self._on_last_batch if current is None else current.is_last
+        state, is_at_end = loader_state.for_checkpoint(loader.state_dict(), is_at_end, self._holds_fresh_batches)
         return {
             "state": state,
             "batch_size": _batch_size(loader),
-            "trained": loader.progress in self._trained,
+            "trained": loader.progress.is_trained,
             "replays_epoch_end": is_at_end and self._has_work_between_epochs(),
         }
 
     def _has_work_between_epochs(self) -> bool:
         """Whether code after the loop over the loader may change the run. If not, resuming spares it an empty loop."""
         prepared = self._loop.prepared
-        evaluates = any(loader.progress not in self._trained for loader in prepared.loaders)
+        are_trained = [loader.progress.is_trained for loader in prepared.loaders]
         has_slow_schedule = any(
             not each.step_with_optimizer
             or getattr(each, "last_epoch", 0) <= self._loop.steps * getattr(each, "advances_per_step", 1) / 2
             for each in prepared.schedulers
         )
-        return bool(self._trained) and (evaluates or has_slow_schedule or bool(self._custom))
-
-
-def _is_stateful(loader: PreparedLoader) -> bool:
-    """Scripts that ask for a stateful loader count on `load_state` for the position."""
-    return loader.batch_source.stateful
+        has_own_state = bool(self._custom or self._loop.callbacks.with_state())
+        return any(are_trained) and (not all(are_trained) or has_slow_schedule or has_own_state)
 
 
 def _batch_size(loader: PreparedLoader) -> int | None:
     size = getattr(loader.base_dataloader.batch_sampler, "batch_size", None)
     return size if isinstance(size, int) else None
-
-
-def _in_batches_of(loader: PreparedLoader, state: dict[str, Any], saved_size: int | None) -> dict[str, Any]:
-    """Positions count batches, so they move when the batch size has changed."""
-    size = _batch_size(loader)
-    if size is None or saved_size is None or size == saved_size or not state["consumed"]:
-        return state
-    batches, repeated = divmod(state["consumed"] * saved_size, size)
-    if repeated:
-        process.warn(
-            f"The loader's batch size was {saved_size} and is {size} now, so {repeated} samples are seen again."
-        )
-    return state | {"consumed": batches, "step_start": batches, "snapshot": None, "random_before_read": None}

@@ -90,6 +90,7 @@ class CheckpointLoader:
             stored = self._required(names.scheduler(index), "a prepared scheduler")
             self._steps.append(partial(run.access.set_object_state, scheduler, stored, False))
         self._read_custom()
+        self._read_callbacks()
         if run.scaler is not None and self._has(names.SCALER):
             self._steps.append(partial(run.access.set_object_state, run.scaler, self._stored(names.SCALER), False))
         elif run.scaler is not None:
@@ -166,6 +167,22 @@ class CheckpointLoader:
         for index, each in enumerate(custom):
             stored = self._required(names.custom(index), "a registered object")
             self._steps.append(partial(self._run.access.set_object_state, each, stored, bool(self._sharded)))
+
+    def _read_callbacks(self) -> None:
+        callbacks, origin = self._run.loop.callbacks.with_state(), self._checkpoint.origin
+        unused = {file.partition("/")[0] for file in self._checkpoint.files if names.is_callback_state(file)}
+        for name, callback in callbacks.items():
+            file = names.callback(name)
+            if unused.isdisjoint(choices := {file, names.sharded(file)}):
+                process.warn(f"{origin} has no {file}, so the callback {type(callback).__name__} keeps its state.")
+                continue
+            unused -= choices
+            stored = self._required(file, "a callback")
+            self._steps.append(partial(self._run.access.set_object_state, callback, stored, bool(self._sharded)))
+        if unused and self._position:
+            process.warn(
+                f"No callback takes {', '.join(sorted(unused))} of {origin}. Call add_callback before resume()."
+            )
 
     def _call_hooks(self) -> None:
         models = [extract_model_from_parallel(model) for model in self._run.replicated_models()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from paceline._internal.checkpoint.async_save import AsyncSaver, SaveFuture, background_group
@@ -53,9 +54,13 @@ class CheckpointManager:
         if every.value is not None:
             self._series(str(every))
             self._automatic = PeriodicCheckpoint(
-                run, every.value, lambda: self.save(None, blocking=False), self._save_last
+                run, every.value, partial(self.save, None, blocking=False), self._save_last
             )
+            run.loop.callbacks.add(self._automatic)
             self._limit()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_background": AsyncSaver(), "_snapshots": Stager()}
 
     def save(
         self,
@@ -65,6 +70,7 @@ class CheckpointManager:
         engine_options: dict[str, Any] | None = None,
     ) -> str | SaveFuture:
         run, world, project = self.run, self.run.world, self._project()
+        run.loop.end_step()  # So that the callbacks' state includes it.
         if output_dir is not None and blocking and not project.automatic_checkpoint_naming:
             folder = folder_at(output_dir)
             world = self._attending("save_state", folder)
@@ -121,7 +127,8 @@ class CheckpointManager:
         )
         if not folders:
             return ResumePoint()
-        if not any(vars(self.run.loop.prepared).values()) and not self.run.custom and not self.run.load_hooks:
+        run = self.run
+        if not any((*vars(run.loop.prepared).values(), run.custom, run.load_hooks, run.loop.callbacks.with_state())):
             raise UsageError("Nothing is prepared, so resume() would restore nothing. Call it after prepare().")
         if input_dir is not None:
             return cast(ResumePoint, self._load(folders[0], self.run.world, True, file_options, model_options, None))
@@ -133,8 +140,6 @@ class CheckpointManager:
             self._background.finish()
         finally:
             self._snapshots.release()
-            if self._automatic is not None:
-                self._automatic.stop_listening()
 
     def _attending(self, operation: str, folder: Folder) -> Group:
         """All processes, or this one alone."""
@@ -200,7 +205,7 @@ class CheckpointManager:
         return limit
 
     def _warn_if_mid_step(self) -> None:
-        if self.run.positions.is_mid_step and not self.run.loop.uses_global_batch:
+        if self.run.positions.is_mid_step and not self.run.loop.policy.repeats_unfinished_step:
             self._warnings.once(
                 "mid-step",
                 "save_state was called in the middle of gradient accumulation. The gradients so far are not saved, so "
@@ -245,6 +250,6 @@ class CheckpointManager:
             failures.append(error)
             return None
         self._has_loaded = True
-        if self._automatic is not None:
+        if self._automatic is not None and group is self.run.world:
             self._automatic.forget_steps()
         return start

@@ -11,9 +11,10 @@ TORCHDATA = "dl_state_dict.bin"
 
 _STATE_FILE = re.compile(
     r"model(_\d+)?\.safetensors|(pytorch_model|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin"
-    r"|scaler\.pt|(custom_checkpoint|random_states)_\d+\.pkl"
+    r"|scaler\.pt|(custom_checkpoint|random_states|callback_\w+)_\d+\.pkl"
 )
 _OF_ONE_RANK = re.compile(r"random_states_(\d+)\.pkl|(?:.*/)?__(\d+)_\d+\.distcp")
+_CALLBACK = re.compile(r"callback_\w+_\d+(\.pkl|_sharded/.*)")
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
 
 
@@ -39,6 +40,10 @@ def scheduler(index: int) -> str:
 
 def custom(index: int) -> str:
     return f"custom_checkpoint_{index}.pkl"
+
+
+def callback(name: str) -> str:
+    return f"callback_{name}.pkl"
 
 
 def process_state(rank: int) -> str:
@@ -77,5 +82,9 @@ def is_state_file(file: str) -> bool:
     return _STATE_FILE.fullmatch(file) is not None
 
 
+def is_callback_state(file: str) -> bool:
+    return _CALLBACK.fullmatch(file) is not None
+
+
 def is_model_file(file: str) -> bool:
-    return is_state_file(file) and "model" in file
+    return is_state_file(file) and file.startswith(("model", "pytorch_model"))

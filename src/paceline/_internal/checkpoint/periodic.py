@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import os
-import signal
 import sys
-import threading
 from collections.abc import Callable
-from types import FrameType
+from datetime import timedelta
 from typing import Any
 
-import torch
-
+from paceline._internal.checkpoint.evaluation_stop import EvaluationStop
 from paceline._internal.checkpoint.training_state import TrainingState
+from paceline._internal.core.callback import StepEvent
 from paceline._internal.data.iteration import LoaderIteration
+from paceline._internal.loop.callbacks.registry import InternalCallback
 from paceline._internal.runtime import process
+from paceline._internal.runtime.distributed.group import Group, PendingAny
+from paceline._internal.runtime.signals import StopSignal
 
-# EX_TEMPFAIL of sysexits.h: the job is not done, and starting it again is the cure.
+# EX_TEMPFAIL of sysexits.h: the job is not done, and should be started again.
 EXIT_CODE = 75
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+_WAIT_AT_THE_END = timedelta(seconds=5)
 
 
-class PeriodicCheckpoint:
-    """Acts once after each optimizer step, at a point that all processes reach.
+class PeriodicCheckpoint(InternalCallback):
+    """Acts once after each optimizer step, at a point that all ranks reach.
+
+    It keeps a step count of its own, which is equal on all ranks, so they need not tell each other that a save is due.
 
     Args:
         save: Starts a save in the background.
@@ -32,83 +37,113 @@ class PeriodicCheckpoint:
     def __init__(self, run: TrainingState, every: int, save: Callable[[], Any], save_last: Callable[[], str]) -> None:
         self._run, self._every, self._save, self._save_last = run, every, save, save_last
         self._warnings = process.Warnings()
-        self._steps_unchecked = 0
-        self._latest_step = 0
-        self._is_due = self._is_signalled = False
-        self._owner = os.getpid()
-        self._earlier_handlers: dict[int, Any] = {}
-        run.loop.after_step.append(self._note_step)
-        run.loop.between_batches.append(self._between_batches)
-        run.loop.before_work.insert(0, self._before_work)
-        self._listen()
+        self._steps = self._steps_unchecked = 0
+        self._is_due = False
+        self._signal, self._vote, self._evaluation = StopSignal(), _SignalVote(), EvaluationStop(run)
+        self._subscribe()
 
     def forget_steps(self) -> None:
-        """The run has jumped to a checkpoint."""
-        self._steps_unchecked, self._latest_step, self._is_due = 0, self._run.loop.steps, False
+        """All ranks have jumped to another step."""
+        self._steps, self._steps_unchecked, self._is_due = self._run.loop.steps, 0, False
+        self._evaluation = EvaluationStop(self._run)
 
-    def stop_listening(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            while self._earlier_handlers:
-                number, earlier = self._earlier_handlers.popitem()
-                if signal.getsignal(number) == self._on_signal:
-                    signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+    after_reset = forget_steps
 
-    def _listen(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._earlier_handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
-        else:
-            self._warnings.once("thread", "Only the main thread gets signals, so SIGTERM will not lead to a save.")
-
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() == self._owner:
-            self._is_signalled = True
-        elif number == signal.SIGTERM:  # A forked child, which its parent must still be able to end.
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
-
-    def _note_step(self) -> None:
-        steps = self._run.loop.steps
-        if not self._earlier_handlers:
-            self._listen()  # Training goes on after end_training.
-        if steps != self._latest_step:
-            self._latest_step = steps
-            self._steps_unchecked += 1
-            self._is_due |= steps % self._every == 0
-
-    def _between_batches(self, current: LoaderIteration) -> None:
-        if not self._steps_unchecked or not self._run.positions.has_stepped_in(current) or self._run.loop.is_mid_step:
-            return
-        if current.joined:
+    def on_step_end(self, step: StepEvent) -> None:
+        if not self._signal.is_subscribed:
+            self._subscribe()  # Training goes on after end_training.
+        self._evaluation.note_step()
+        if self._run.loop.is_joined:
             self._warnings.once(
                 "joined",
-                "Inside join_uneven_inputs the processes take different steps, so checkpoint_every does not save "
+                "Inside join_uneven_inputs the ranks take different steps, so checkpoint_every does not save "
                 "there. Call save_state after the block, or use global_batch_size instead of it.",
             )
-        else:
-            self._act()
+            return
+        self._steps += 1
+        self._steps_unchecked += 1
+        self._is_due |= self._steps % self._every == 0
 
-    def _before_work(self) -> None:
+    def between_batches(self, current: LoaderIteration) -> None:
+        loop, positions = self._run.loop, self._run.positions
+        if loop.is_joined or loop.policy.is_mid_step:
+            return
+        if not (current.trained or current.loader.progress.is_trained):
+            if self._evaluation.all_ranks_stop(current, self._steps, self._signal.was_received):
+                with self._evaluation.rewound(current):
+                    self._stop()
+        elif positions.has_stepped_in(current):
+            if current.is_last:
+                self._evaluation.note_epoch_end(current)
+            if self._steps_unchecked:
+                self._act()
+
+    def before_work(self) -> None:
         """Without a loader, the start of the next batch's work is the first sign that a step is over."""
         loop, positions = self._run.loop, self._run.positions
-        if not self._steps_unchecked or not positions.steps_without_loader or loop.is_mid_step:
+        if not self._steps_unchecked or not positions.steps_without_loader or loop.policy.is_mid_step:
             return
-        if loop.all_have_stepped or self._steps_unchecked > self._every:
-            positions.holds_fresh_batches = True
-            try:
+        if not loop.is_joined and (loop.all_have_stepped or self._steps_unchecked >= self._every):
+            loop.end_step()
+            with positions.as_if(holds_fresh_batches=True):
                 self._act()
-            finally:
-                positions.holds_fresh_batches = False
+
+    def on_teardown(self) -> None:
+        self._signal.unsubscribe()
+        self._evaluation.withdraw_request()
+        self._vote.wait()
+
+    def _subscribe(self) -> None:
+        if not self._signal.subscribe():
+            self._warnings.once("thread", "Only the main thread gets signals, so SIGTERM will not lead to a save.")
 
     def _act(self) -> None:
-        # On the host, so the device never waits.
-        flags = torch.tensor([self._is_signalled, self._is_due], dtype=torch.int32, device="cpu")
-        is_signalled, is_due = self._run.world.all_reduce(flags).tolist()
+        world, is_due = self._run.world, self._is_due
         self._steps_unchecked, self._is_due = 0, False
-        if is_signalled:
-            folder = self._save_last()
-            self._is_signalled = False
-            if self._run.world.rank == 0:
-                print(f"Stopping on a signal. Step {self._run.loop.steps} is saved in {folder}.", file=sys.stderr)
-            raise SystemExit(EXIT_CODE)
+        if world.size == 1:
+            must_stop = self._signal.was_received
+        else:
+            # A save makes the ranks wait for each other anyway.
+            must_stop = self._vote.result() or (is_due and world.any(self._signal.was_received))
+        if must_stop:
+            self._stop()
         if is_due:
             self._save()
+        if world.size > 1:
+            self._vote.start(world, self._signal.was_received)
+
+    def _stop(self) -> None:
+        self._vote.result()
+        folder = self._save_last()
+        self._signal.was_received = False
+        self._evaluation.withdraw_request()
+        if self._run.world.rank == 0:
+            print(f"Stopping on a signal. Step {self._run.loop.steps} is saved in {folder}.", file=sys.stderr)
+        raise SystemExit(EXIT_CODE)
+
+
+class _SignalVote:
+    """Asks after one step whether any rank got a signal, and reads the answer after the next, so no step waits."""
+
+    def __init__(self) -> None:
+        self._pending: PendingAny | None = None
+        self._pid: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SignalVote, ()
+
+    def start(self, world: Group, was_signalled: bool) -> None:
+        if self._pid is None:
+            self._pid = os.getpid()
+            atexit.register(self.wait)  # It runs before the earlier hook that destroys the process group.
+        self._pending = world.start_any(was_signalled)
+
+    def result(self) -> bool:
+        pending, self._pending = self._pending, None
+        return pending is not None and pending.result()
+
+    def wait(self) -> None:
+        """Leave nothing in flight. The answer is kept, since other ranks may not make this call."""
+        if self._pending is not None and self._pending.work is not None and self._pid == os.getpid():
+            with contextlib.suppress(RuntimeError):  # Another rank has failed, which is reported elsewhere.
+                self._pending.work.wait(_WAIT_AT_THE_END)

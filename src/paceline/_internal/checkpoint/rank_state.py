@@ -10,6 +10,7 @@ import torch
 
 from paceline._internal.checkpoint.dataloader_state import ResumePoint
 from paceline._internal.checkpoint.training_state import TrainingState
+from paceline._internal.data.loader_state import for_another_rank
 from paceline._internal.runtime import process
 from paceline._internal.runtime.devices import device_module
 from paceline._internal.runtime.distributed.group import Group
@@ -47,7 +48,7 @@ def borrowed(state: dict[str, Any]) -> dict[str, Any]:
     """What a process without a file can use of another's. With its generators, the two would draw the same noise."""
     shared = {name: state[name] for name in ("step", _OWN) if name in state}
     for record in state.get(_OWN, {}).get("loaders", ()):
-        record["state"] |= {"snapshot": None, "random_before_read": None}
+        record["state"] = for_another_rank(record["state"])
     return shared
 
 
@@ -63,9 +64,7 @@ def restore_strategy(run: TrainingState, state: dict[str, Any], group: Group) ->
 
 def restore(run: TrainingState, state: dict[str, Any], position: bool) -> ResumePoint:
     loop, own = run.loop, state.get(_OWN)
-    loop.policy.reset(state.get("step", 0))
-    loop.weighting.reset()
-    loop.is_mid_step = False
+    loop.policy.restart(state.get("step", 0))
     epoch = 0
     if own is not None:
         loop.steps = own["steps"]

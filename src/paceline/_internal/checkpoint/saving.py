@@ -110,6 +110,8 @@ class Collector:
             self._add(names.scheduler(index), scheduler.state_dict())
         for index, each in enumerate(run.custom):
             self._add(names.custom(index), xla.on_host(each.state_dict()))
+        for name, callback in run.loop.callbacks.with_state().items():
+            self._add(names.callback(name), xla.on_host(callback.state_dict()))
         if run.scaler is not None:
             self._add(names.SCALER, run.scaler.state_dict())
         for index, state in run.numbered(weights).items():

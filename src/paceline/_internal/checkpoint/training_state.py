@@ -36,6 +36,7 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         self.positions = Positions(self.loop, self.custom)
+        self.loop.callbacks.add(self.positions)
 
     @property
     def world(self) -> Group:

@@ -79,8 +79,13 @@ class DataLoaderDispatcher(PreparedLoader):
 
 
 def shard_loader(
-    loader: DataLoader[Any], spec: ShardingSpec, device: torch.device | None, rng_types: Sequence[Any] | None
+    loader: DataLoader[Any],
+    spec: ShardingSpec,
+    device: torch.device | None,
+    rng_types: Sequence[Any] | None,
+    **attributes: Any,
 ) -> PreparedLoader:
+    """`attributes` are those of `PreparedLoader`."""
     if not isinstance(loader, DataLoader):
         raise SettingError(f"Expected a torch DataLoader, but got a {type(loader).__name__}. Wrap it in a DataLoader.")
     batch_source = build_source(loader, spec)
@@ -92,6 +97,7 @@ def shard_loader(
         non_blocking=spec.config.non_blocking,
         connected=spec.peers.size > 1,
         training_error=shard_in_steps(batch_source, spec) if spec.global_batch_size else None,
+        **attributes,
     )
 
 
@@ -157,9 +163,8 @@ def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> Pre
         raise SettingError(f"num_batches is {num_batches!r}, but it must be a whole number of at least 0.")
     if not isinstance(dataloader, PreparedLoader):
         whole = ShardingSpec(0, 1, DataLoaderConfiguration(dispatch_batches=False), already_sharded=False)
-        dataloader = shard_loader(dataloader, whole, None, None)
-        dataloader.owner = LoaderListener()  # No Accelerator is to take it for one of its own.
-        dataloader.is_unsharded = True
+        # It has an owner, so that no Accelerator takes it for one of its own.
+        dataloader = shard_loader(dataloader, whole, None, None, owner=LoaderListener(), is_unsharded=True)
     return dataloader.skipping(num_batches)
 
 

@@ -1,16 +1,16 @@
-"""Passes over loaders that are under way, so that a loop's other calls can tell which batch they are in."""
+"""One iteration over a prepared loader."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from paceline._internal.data.batch_info import BatchInfo, Snapshot
-from paceline._internal.runtime.distributed import world
+from paceline._internal.data.sources.base import BatchSource
+from paceline._internal.runtime.active_iterations import ACTIVE_ITERATIONS, ActiveIterations
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.rng import RandomState
 
-if TYPE_CHECKING:
-    from paceline._internal.data.loader import PreparedLoader
+active_iterations: ActiveIterations[LoaderIteration] = ACTIVE_ITERATIONS
 
 
 class LoaderListener:
@@ -23,19 +23,32 @@ class LoaderListener:
         """The loop has asked for the next batch (`is_complete`), or has let go of the loader."""
 
 
+class IteratedLoader(Protocol):
+    """What the users of an iteration need of its `PreparedLoader`."""
+
+    batch_source: BatchSource
+    progress: Any
+    number: int
+    training_error: Exception | None
+
+    @property
+    def total_batch_size(self) -> int | None: ...
+
+
 class LoaderIteration:
     """One iteration over a loader.
 
     Attributes:
-        ticket: Of the batch that the loop has now.
-        upcoming: Of the next one, which is read ahead to find the end.
+        info: Describes the batch that the loop has now.
+        upcoming: Describes the next one, which is read ahead to find the end.
         seed: Under `global_batch_size`, the seed of this epoch.
-        trained: `backward` has been called during this pass.
+        trained: `backward` has been called during this iteration.
+        batches: How many batches it has come to so far.
     """
 
     info: BatchInfo
 
-    def __init__(self, loader: PreparedLoader, epoch: int, peers: Group, seed: int | None, joined: bool) -> None:
+    def __init__(self, loader: IteratedLoader, epoch: int, peers: Group, seed: int | None, joined: bool) -> None:
         self.loader = loader
         self.epoch = epoch
         self.peers = peers
@@ -60,45 +73,27 @@ class LoaderIteration:
         return self.upcoming is None or (self.upcoming.is_optional_padding and not self._needs_everyone)
 
     def needs_everyone(self) -> None:
-        """The loop communicates, so a process without a batch must take part with a filler."""
+        """The loop communicates, so a rank without a batch must take part with a padding batch."""
         if not self.joined:
             self._needs_everyone = True
-            self.settle()
+            if self._owes_answer:
+                self.answer_idle_ranks()
+
+    def join_collective(self) -> bool:
+        self.needs_everyone()
+        return not self.info.is_optional_padding
 
     def admits(self, info: BatchInfo) -> bool:
         """Whether the loop gets this batch."""
         if info.padding_on_demand and not self.batches and not self.joined:
-            # Nothing is known yet of what the loop does, so idle processes wait to hear from the others.
+            # Nothing is known yet of what the loop does, so idle ranks wait to hear from the others.
             self._owes_answer = True
             if info.is_padding:
-                self.settle()
+                self.answer_idle_ranks()
         self.batches += 1
-        return not info.is_optional_padding or self._needs_everyone
+        return self._needs_everyone or not info.is_optional_padding
 
-    def settle(self) -> None:
+    def answer_idle_ranks(self) -> None:
         if self._owes_answer:
             self._owes_answer = False
             self._needs_everyone = self.peers.any(self._needs_everyone)
-
-
-# The pass that gave the latest batch comes last.
-open_passes: list[LoaderIteration] = []
-
-
-def passes_of(owner: LoaderListener) -> list[LoaderIteration]:
-    """The open passes of an owner's loaders, and of loaders that have none."""
-    return [each for each in open_passes if each.loader.owner is owner or each.loader.owner is None]
-
-
-def latest_divided_pass() -> LoaderIteration | None:
-    return next((each for each in reversed(open_passes) if not each.loader.is_unsharded), None)
-
-
-def _note_collective() -> bool:
-    current = latest_divided_pass()
-    if current is not None:
-        current.needs_everyone()
-    return current is not None and current.info.is_optional_padding
-
-
-world.listeners.append(_note_collective)

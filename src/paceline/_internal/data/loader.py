@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,7 +15,7 @@ from paceline._internal.core.errors import UsageError
 from paceline._internal.core.nested import send_to_device
 from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot
 from paceline._internal.data.device_prefetch import BatchMover
-from paceline._internal.data.iteration import LoaderIteration, LoaderListener, open_passes
+from paceline._internal.data.iteration import LoaderIteration, LoaderListener, active_iterations
 from paceline._internal.data.loader_state import LoaderState
 from paceline._internal.data.sampler_state import Order
 from paceline._internal.data.samplers import sampler_chain
@@ -110,7 +112,8 @@ class PreparedLoader(DataLoader[Any]):
 
     @property
     def end_of_dataloader(self) -> bool:
-        return any(each.loader is self and each.is_last for each in open_passes)
+        current = active_iterations.over(self)
+        return current is not None and current.loader is self and current.is_last
 
     def get_sampler(self) -> Any:
         """The sampler that decides the order."""
@@ -129,6 +132,20 @@ class PreparedLoader(DataLoader[Any]):
         per_step = self.batch_source.sharder.batches_per_step
         return len(self._step_sizes()) if per_step is None else math.ceil(self.batch_source.total_batches() / per_step)
 
+    def report_to(self, owner: LoaderListener) -> None:
+        self.owner = owner
+
+    @contextmanager
+    def joining(self, even_batches: bool | None) -> Iterator[None]:
+        """Inside the block, ranks may get different numbers of batches, and do not wait for each other."""
+        sharder = self.batch_source.sharder
+        was_even = sharder.even_batches
+        self.joined, sharder.even_batches = True, was_even if even_batches is None else even_batches
+        try:
+            yield
+        finally:
+            self.joined, sharder.even_batches = False, was_even
+
     def skipping(self: _Loader, batches: int) -> _Loader:
         """The same loader, starting at an absolute position of the epoch."""
         clone = type(self).__new__(type(self))
@@ -140,8 +157,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, the order and the position, as this process sees them."""
-        is_open = self.progress.unfinished in open_passes
-        return self.progress.state_dict(self.batch_source.sharder.num_processes, is_open)
+        return self.progress.state_dict(self.batch_source.sharder.num_processes)
 
     def load_state_dict(self, state_dict: dict[str, Any], position: bool = True) -> None:
         """Make the next iteration continue from a saved state, or with `position=False` repeat its epoch's order."""
@@ -154,7 +170,10 @@ class PreparedLoader(DataLoader[Any]):
         """One pass. With `pad=False`, no batch mixes real and repeated samples."""
         if self._leave_spent_epoch():
             return
-        outer = next((each for each in open_passes if each.loader.progress is self.progress and each.trained), None)
+        outer = active_iterations.over(self)
+        outer = outer if outer is not None and outer.trained else None
+        # At exit, Python closes a live iterator after it has emptied this module's names.
+        is_finalizing = sys.is_finalizing
         random_before = None if self.choose_seed is None else rng.capture(self.device)
         current, items, item = self._begin(pad)
         mover = BatchMover.to(self.device, self.non_blocking, self.pin_memory) if self.uses_side_stream else None
@@ -174,33 +193,34 @@ class PreparedLoader(DataLoader[Any]):
                     batch = mover.finish(batch)
                 elif self.device is not None:
                     batch = send_to_device(batch, self.device, self.non_blocking)
-                self._enter(current, info, batch, item)
                 is_complete = False
                 try:
+                    self._enter(current, info, batch, item)
                     yield batch
                     is_complete = True
                 finally:
-                    current.settle()
-                    if self.owner is not None:
-                        self.owner.batch_ends(current, is_complete)
+                    if is_complete or not is_finalizing():
+                        current.answer_idle_ranks()
+                        if self.owner is not None:
+                            self.owner.batch_ends(current, is_complete)
             self.progress.finish(current)
         finally:
-            self._close(current, outer, random_before)
+            if not is_finalizing():
+                self._close(current, outer, random_before)
 
     def _close(
         self, current: LoaderIteration, outer: LoaderIteration | None, random_before: rng.RandomState | None
     ) -> None:
         """A pass that did not train, such as a peek or an evaluation, leaves a training run as it found it."""
         current.is_closed = True
-        if current in open_passes:
-            open_passes.remove(current)
+        active_iterations.discard(current)
         if current.seed is not None and current.trained:
             self._seed_after(current.seed)
         elif random_before is not None:
             rng.restore(random_before, self.device)
-        if outer is not None and not outer.is_closed and not current.trained and outer not in open_passes:
+        if outer is not None and not outer.is_closed and not current.trained and outer not in active_iterations:
             self.progress.return_to(outer)
-            open_passes.append(outer)
+            active_iterations.activate(outer)
 
     def _seed_after(self, seed: int) -> None:
         rng.reseed(rng.derive_seed(seed, "after", rng.seed_offset()), self.device)
@@ -212,8 +232,7 @@ class PreparedLoader(DataLoader[Any]):
         current.had_repeats |= info.real < info.size
         if upcoming is None:
             self.progress.finish(current)
-        if not open_passes or open_passes[-1] is not current:
-            open_passes[:] = [each for each in open_passes if each.loader.progress is not self.progress] + [current]
+        active_iterations.activate(current)
         if self.owner is not None:
             self.owner.batch_begins(current, batch)
         if current.seed is not None:
@@ -283,7 +302,7 @@ class PreparedLoader(DataLoader[Any]):
         if self.choose_seed is None:
             raise UsageError("Only a loader prepared under global_batch_size is divided into steps.")
         progress, order = self.progress, self.progress.order
-        under_way = next((each for each in open_passes if each.loader.progress is progress), None)
+        under_way = active_iterations.over(self)
         epoch = under_way.epoch if under_way else progress.next_epoch()
         if under_way is None:
             progress.set_epoch(epoch)

@@ -1,30 +1,36 @@
-"""A loader's epoch and position, and their saved form."""
+"""A loader's epoch and position. This is the only module that writes their saved form."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from paceline._internal.core.errors import SettingError
-from paceline._internal.data.iteration import LoaderIteration
+from paceline._internal.data.iteration import LoaderIteration, active_iterations
 from paceline._internal.data.sampler_state import Order
+from paceline._internal.runtime import process
+
+Saved = dict[str, Any]
 
 
 class LoaderState:
     """Shared by a loader and the copies that `skip_first_batches` makes of it.
 
     Attributes:
-        epoch: The epoch of the next pass, unless `unfinished` was trained on.
+        epoch: The epoch of the next iteration, unless `unfinished` was trained on.
         seed: Under `global_batch_size`, the seed of all epochs, once chosen.
-        unfinished: The latest pass, until it has given its last batch.
-        pending: A loaded state, which the next pass continues.
+        unfinished: The latest iteration, until it has given its last batch.
+        pending: A loaded state, which the next iteration continues.
+        is_trained: An optimizer has stepped during an iteration, so the loader is not one for evaluation.
     """
+
+    is_trained = False
 
     def __init__(self, order: Order, epoch: int = 0) -> None:
         self.order = order
         self.epoch = epoch
         self.seed: int | None = None
         self.unfinished: LoaderIteration | None = None
-        self.pending: dict[str, Any] | None = None
+        self.pending: Saved | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"unfinished": None}
@@ -36,14 +42,14 @@ class LoaderState:
         self.order.set_epoch(epoch)
 
     def next_epoch(self) -> int:
-        """A pass that was left early counts as an epoch if it was trained on. A peek at a batch does not."""
+        """An iteration that was left early counts as an epoch if it was trained on. A peek at a batch does not."""
         chosen = self.order.epoch_set_by_user()
         if chosen is not None:
             return chosen
         return self.epoch + (self.unfinished is not None and self.unfinished.trained)
 
     def return_to(self, outer: LoaderIteration) -> None:
-        """Another pass has come and gone in the middle of this one."""
+        """Another iteration has come and gone in the middle of this one."""
         self.set_epoch(outer.epoch)
         self.unfinished = outer
         if outer.upcoming is None:
@@ -54,12 +60,12 @@ class LoaderState:
             self.epoch, self.unfinished = current.epoch + 1, None
             self.order.note_own_changes()
 
-    def state_dict(self, processes: int, is_open: bool) -> dict[str, Any]:
+    def state_dict(self, ranks: int) -> Saved:
         if self.pending is not None:
             return dict(self.pending)
-        state = {"epoch": self.epoch, "seed": self.seed, "processes": processes, "consumed": 0, "step_start": 0}
+        state = {"epoch": self.epoch, "seed": self.seed, "processes": ranks, "consumed": 0, "step_start": 0}
         current = self.unfinished
-        if current is None or not hasattr(current, "info") or not (is_open or current.trained):
+        if current is None or not (current.trained or current in active_iterations):
             return state | {"order": self.order.state_dict()}
         info, step = current.info, current.info.step
         if current.is_last:
@@ -73,19 +79,58 @@ class LoaderState:
             "snapshot": current.snapshot and tuple(current.snapshot),
         }
 
-    def load_state_dict(self, state: dict[str, Any], processes: int, position: bool) -> None:
+    def load_state_dict(self, state: Saved, ranks: int, position: bool) -> None:
         if not {"epoch", "consumed", "order"} <= state.keys():
             raise SettingError(
                 f"This is not the state of a prepared loader: its keys are {', '.join(map(str, state)) or 'none'}. "
                 "Pass what a prepared loader's state_dict() returned."
             )
         state = dict(state)
-        if state["processes"] != processes:
-            # Rounds fall differently now, so a step that was under way starts again.
-            state |= {"consumed": state["step_start"], "snapshot": None, "random_before_read": None}
+        if state["processes"] != ranks:
+            # The batches go to other ranks now, so a step that was under way starts again.
+            state = for_another_rank(state) | {"consumed": state["step_start"]}
         if not position:
-            state |= {"consumed": 0, "step_start": 0, "skipped_before_read": state["consumed"], "snapshot": None}
+            state = _moved_to(state, 0) | {"skipped_before_read": state["consumed"]}
         self.pending = state
         self.seed = state["seed"]
         self.set_epoch(state["epoch"])
         self.order.load_state_dict(state["order"])
+
+
+def for_checkpoint(saved: Saved, is_at_end: bool, restart_epoch: bool) -> tuple[Saved, bool]:
+    """The state to store, and whether the loop was on the last batch of the epoch before that state's."""
+    state = dict(saved)
+    if state.pop("is_spent", False):
+        state["epoch"], is_at_end = state["epoch"] + 1, True
+    if restart_epoch:
+        return _moved_to(state, 0) | {"epoch": state["epoch"] - is_at_end}, False
+    if state["consumed"] != state["step_start"]:
+        # Under global_batch_size, a step that is under way starts again and gives the same result.
+        state = _moved_to(state, state["step_start"])
+    return state, is_at_end
+
+
+def at_end_of_previous_epoch(state: Saved) -> Saved:
+    """The next iteration gives no batch, so that the code after the loop runs."""
+    return state | {"epoch": state["epoch"] - 1, "is_spent": True}
+
+
+def for_another_rank(state: Saved) -> Saved:
+    """Without what only the rank that saved it can use."""
+    return state | {"snapshot": None, "random_before_read": None}
+
+
+def with_batch_size(state: Saved, saved_size: int | None, size: int | None) -> Saved:
+    """Positions count batches, so they move when the batch size has changed."""
+    if size is None or saved_size is None or size == saved_size or not state["consumed"]:
+        return state
+    batches, repeated = divmod(state["consumed"] * saved_size, size)
+    if repeated:
+        process.warn(
+            f"The loader's batch size was {saved_size} and is {size} now, so {repeated} samples are seen again."
+        )
+    return _moved_to(for_another_rank(state), batches)
+
+
+def _moved_to(state: Saved, position: int) -> Saved:
+    return state | {"consumed": position, "step_start": position, "snapshot": None}

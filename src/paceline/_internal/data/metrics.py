@@ -16,7 +16,6 @@ from paceline._internal.core.nested import (
     is_namedtuple,
     leaves,
     rebuild,
-    recursively_apply,
     tensors_in,
 )
 from paceline._internal.data.batch_info import BatchInfo
@@ -150,18 +149,12 @@ class MetricGathering:
                 raise CollectiveError(f"Cannot join {leaf.path}: {shapes}. Only the first dimension may differ.")
             return np.concatenate(filled)
         items = [item for part in parts for item in part]
-        if self._travels_by_host(leaf) and (own := tensors_in(leaf.rows)):
-            items = recursively_apply(torch.Tensor.to, items, own[0].device)
         return None if leaf.kind == "item" and all(item is None for item in items) else items
-
-    def _travels_by_host(self, leaf: _Leaf) -> bool:
-        """A pickled tensor would land on its sender's device."""
-        return leaf.kind == "list" and self._group.size > 1 and self._group.device.type != "cpu"
 
     def _describe(self, leaf: _Leaf) -> Any:
         if leaf.kind == "tensor":
             return layout_of(leaf.rows, enclose=self._group.size > 1)
-        return recursively_apply(torch.Tensor.cpu, leaf.rows) if self._travels_by_host(leaf) else leaf.rows
+        return leaf.rows
 
     def _assemble(self, node: Any, path: str, merged: dict[str, Any]) -> Any:
         if not self._has_fields(node):

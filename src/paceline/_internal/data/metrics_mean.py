@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from paceline._internal.core.errors import SettingError, UsageError
-from paceline._internal.data.iteration import open_passes
+from paceline._internal.data.iteration import active_iterations
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.runtime.distributed.group import Group
 
@@ -17,7 +17,9 @@ def mean_over(loader: PreparedLoader, function: Callable[[Any], Any], group: Gro
     sums: dict[Any, Any] = {}
     weights: dict[Any, Any] = {}
     for batch in loader.batches(pad=False):
-        info = open_passes[-1].info
+        current = active_iterations.over(loader)
+        assert current is not None
+        info = current.info
         result = function(batch)  # Also for a filler, since the model may communicate.
         if not info.real:
             continue
@@ -27,9 +29,15 @@ def mean_over(loader: PreparedLoader, function: Callable[[Any], Any], group: Gro
             raise SettingError("mean_over's function must return the batch's mean, or (mean, one weight).")
         for key, value in values.items() if isinstance(values, Mapping) else [(None, values)]:
             mean = _wide(value)
-            weight = weight.reshape(()).to(mean.device)
+            # A number on the CPU goes into the device's kernels as an argument, where a copy would make the host wait.
+            weight = weight.reshape(()) if weight.is_cpu else weight.reshape(()).to(mean.device)
+            weighted = mean * weight
             # A mean over nothing is NaN, and must not spread.
-            sums[key] = sums.get(key, 0) + torch.where(weight > 0, mean * weight, 0)
+            if not weight.is_cpu:
+                weighted = torch.where(weight > 0, weighted, 0)
+            elif not weight > 0:
+                weighted = torch.zeros_like(weighted)
+            sums[key] = sums.get(key, 0) + weighted
             weights[key] = weights.get(key, 0) + weight
     reports = group.all_gather_object("mean_over", {key: (sums[key].cpu(), weights[key].cpu()) for key in sums})
     means = {}

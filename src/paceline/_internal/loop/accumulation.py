@@ -1,17 +1,15 @@
-"""Deciding which batch ends an optimizer step."""
+"""Counting the batches of an optimizer step."""
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
-from paceline._internal.core.errors import UsageError
 from paceline._internal.core.kwargs_handlers import GradientAccumulationPlugin
-from paceline._internal.data.iteration import LoaderIteration, LoaderListener, open_passes, passes_of
-from paceline._internal.loop.prepared import Prepared
+from paceline._internal.data.iteration import LoaderIteration, LoaderListener, active_iterations
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 
@@ -27,6 +25,12 @@ class Accumulation:
         self.plugin = plugin
         self.owner = owner
         self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_counts": dict(self._counts)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _counts=weakref.WeakKeyDictionary(state["_counts"]))
 
     def reset(self, count: int = 0) -> None:
         self.models: Sequence[nn.Module] = ()
@@ -52,14 +56,11 @@ class Accumulation:
         self._sync = sync
 
     def latest_iteration(self) -> LoaderIteration | None:
-        if open_passes and open_passes[-1].loader.owner is self.owner:
-            return open_passes[-1]
-        iterations = passes_of(self.owner)
-        return iterations[-1] if iterations else None
+        return active_iterations.latest_of(self.owner)
 
     def training_iteration(self) -> LoaderIteration | None:
-        """The pass whose batch a backward belongs to."""
-        return self.latest_iteration()
+        """The iteration whose batch a backward belongs to."""
+        return active_iterations.latest_of(self.owner)
 
     def enter(self, models: Sequence[nn.Module]) -> None:
         self.models = models
@@ -84,38 +85,3 @@ class Accumulation:
             return []
         own = [extract_model_from_parallel(model, keep_torch_compile=False) for model in self.models]
         return [each for each in self._counts if extract_model_from_parallel(each, keep_torch_compile=False) not in own]
-
-
-class LoaderDrivenAccumulation(Accumulation):
-    """Under `global_batch_size`, each batch's ticket says whether it ends the step."""
-
-    def __init__(self, plugin: GradientAccumulationPlugin, owner: LoaderListener, prepared: Prepared) -> None:
-        super().__init__(plugin, owner)
-        self._prepared = prepared
-
-    @property
-    def num_steps(self) -> int:
-        sharders = (loader.batch_source.sharder for loader in self._prepared.loaders)
-        return next((math.ceil(d.batches_per_step / d.num_processes) for d in sharders if d.batches_per_step), 1)
-
-    @num_steps.setter
-    def num_steps(self, steps: int) -> None:
-        raise UsageError("gradient_accumulation_steps follows from global_batch_size, so it cannot be set.")
-
-    @property
-    def sync_gradients(self) -> bool:
-        current = self.training_iteration()
-        return current is None or current.info.step is None or current.info.step.is_ending
-
-    @sync_gradients.setter
-    def sync_gradients(self, sync: bool) -> None:
-        raise UsageError("Under global_batch_size the loader decides where a step ends: do not set sync_gradients.")
-
-    def stepping_iterations(self) -> list[LoaderIteration]:
-        return [each for each in passes_of(self.owner) if each.info.step is not None]
-
-    def training_iteration(self) -> LoaderIteration | None:
-        if len(open_passes) < 2:
-            return self.latest_iteration()
-        stepping = self.stepping_iterations()
-        return next((each for each in stepping if each.trained), stepping[-1]) if stepping else self.latest_iteration()

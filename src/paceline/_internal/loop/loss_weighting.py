@@ -21,7 +21,7 @@ class Contribution(NamedTuple):
     Attributes:
         window: Identifies the models that accumulate together.
         batch: Identifies the batch, which may have several calls.
-        share: Its part of the step's gradient, if no weight is given.
+        fraction: Its part of the step's gradient, if no weight is given.
         ends_step: No further batch follows before the optimizer steps.
         batches: How many batches a full step has, over all processes.
         parameters: Gives the tensors whose gradients the window holds.
@@ -31,7 +31,7 @@ class Contribution(NamedTuple):
     batch: Any
     weight: Weight | None
     fraction: float
-    is_filler: bool
+    is_padding: bool
     ends_step: bool
     batches: int
     parameters: Callable[[], list[torch.Tensor]]
@@ -61,9 +61,9 @@ class LossWeighting:
             power of two it changes no other rounding.
     """
 
-    def __init__(self, strategy: Strategy, rounds_alike: bool) -> None:
+    def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
-        self.rounds_alike = rounds_alike
+        self.rounds_alike = False
         self.reference: torch.Tensor | None = None
         self._device = strategy.process.device
         self._dtype = torch.float32 if self._device.type in ("mps", "xla") else torch.float64
@@ -106,7 +106,7 @@ class LossWeighting:
         window.batch, window.given = call.batch, call.weight
         window.batches += 1
         if call.weight is None:
-            window.weight = 0.0 if call.is_filler else call.fraction
+            window.weight = 0.0 if call.is_padding else call.fraction
             window.correction = processes if call.ends_step else None
             return
         group = self._strategy.data_group
@@ -114,7 +114,7 @@ class LossWeighting:
         if self.reference is None:
             self.reference = _power_of_two_near(group.broadcast(weight * call.batches))
         window.reference = self.reference if window.reference is None else window.reference
-        window.weight = weight * 0 if call.is_filler else weight
+        window.weight = weight * 0 if call.is_padding else weight
         window.total = window.total + window.weight
         if call.ends_step:
             total = group.all_reduce(window.total)

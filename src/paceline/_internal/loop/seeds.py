@@ -26,7 +26,8 @@ class LoaderSeeds:
         self._loaders = 0
 
     def chooser(self, loader: DataLoader[Any], data_seed: int | None) -> Callable[[], int]:
-        generators = (getattr(owner, "generator", None) for owner in (*sampler_chain(loader), loader))
+        samplers = sampler_chain(loader) if isinstance(loader, DataLoader) else ()
+        generators = (getattr(owner, "generator", None) for owner in (*samplers, loader))
         own = next((each.initial_seed() for each in generators if isinstance(each, torch.Generator)), None)
         self._loaders += 1
         return functools.partial(self._choose, self._loaders - 1, data_seed, own)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +24,10 @@ class UsageWarnings:
         self.warnings = Warnings()
         self._prepared = prepared
         self._held = 0
-        self._records: weakref.WeakKeyDictionary[AcceleratedOptimizer, _Record] = weakref.WeakKeyDictionary()
+        self._records: dict[AcceleratedOptimizer, _Record] = {}
+
+    def forget_optimizers(self) -> None:
+        self._records.clear()
 
     def note_held_backward(self) -> None:
         self._held += 1
@@ -73,7 +75,7 @@ class UsageWarnings:
             self.warnings.once(
                 "unprepared scheduler",
                 "The learning rate changed in the middle of an optimizer step, so it depends on the number of "
-                "processes. Pass the scheduler to prepare(), or step it only if accelerator.sync_gradients.",
+                "ranks. Pass the scheduler to prepare(), or step it only if accelerator.sync_gradients.",
             )
         record.learning_rate = learning_rate
 

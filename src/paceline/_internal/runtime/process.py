@@ -33,6 +33,10 @@ class DistributedContext:
     world: Group
     backend: str | None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Process groups cannot be copied, so a copy is the context of whichever process loads it."""
+        return init, (self.device.type == "cpu",)
+
 
 _current: DistributedContext | None = None
 _device_is_settled = False

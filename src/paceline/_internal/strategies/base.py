@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from paceline._internal.core.callback import Callback
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.data.loader import PreparedLoader
@@ -24,11 +25,17 @@ __all__ = ["RunShape", "Strategy", "StrategyOptions"]
 
 
 class RunShape(NamedTuple):
-    """What an engine's own config must agree with."""
+    """What an engine's own config must agree with.
+
+    Attributes:
+        has_equal_steps: A step is `accumulation_steps` real batches on every rank, and needs no padding batches.
+        default_clipping: The gradient norm to clip to where the config gives none. None leaves that to the engine.
+    """
 
     accumulation_steps: int
     scheduler_advances: int
-    uses_global_batch: bool
+    has_equal_steps: bool = True
+    default_clipping: float | None = None
 
 
 class Strategy:
@@ -96,6 +103,10 @@ class Strategy:
     def adapt_loader(self, loader: PreparedLoader) -> None:
         """A loader has just been divided."""
         loader.uses_side_stream = self.options.fast_path
+
+    def callbacks(self) -> Sequence[Callback]:
+        """Callbacks that the Accelerator adds before any of the script's."""
+        return ()
 
     def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         """The loop is about to get this batch."""

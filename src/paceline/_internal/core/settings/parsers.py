@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -34,14 +35,15 @@ def _as_float(value: Any) -> float:
 
 
 def integer(minimum: int, maximum: int | None = None) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        amount = _as_float(value)
-        if not amount.is_integer() or amount < minimum or (maximum is not None and amount > maximum):
-            bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
-            raise ValueError(f"a whole number {bounds}")
-        return int(amount)
+    return functools.partial(_integer, minimum, maximum)  # Unlike a closure, it can be pickled with an Accelerator.
 
-    return parse
+
+def _integer(minimum: int, maximum: int | None, value: Any) -> int:
+    amount = _as_float(value)
+    if not amount.is_integer() or amount < minimum or (maximum is not None and amount > maximum):
+        bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
+        raise ValueError(f"a whole number {bounds}")
+    return int(amount)
 
 
 def number(minimum: float, maximum: float = math.inf) -> Callable[[Any], float]:

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from paceline._internal.core.callback import BatchEvent
 from paceline._internal.core.nested import tensors_in
-from paceline._internal.data.iteration import LoaderIteration
+from paceline._internal.data.iteration import LoaderIteration, active_iterations
+from paceline._internal.loop.callbacks.registry import InternalCallback
 from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
 
@@ -31,7 +33,7 @@ def save_nothing(*args: Any, blocking: bool = True, **kwargs: Any) -> Future[Non
     return None if blocking else done
 
 
-class CheckRecorder:
+class CheckRecorder(InternalCallback):
     """Writes one file per optimizer step, and ends the script when it has enough."""
 
     def __init__(self, loop: StepCoordinator) -> None:
@@ -41,25 +43,26 @@ class CheckRecorder:
         self._batches: list[tuple[LoaderIteration, list[str]]] = []
         self._has_begun = False
         self._steps = 0
-        loop.on_batch.append(self._note_batch)
-        loop.before_work.append(self._note_start)
-        loop.after_step.append(self._note_step)
 
-    def _note_batch(self, current: LoaderIteration, batch: Any) -> None:
-        size = 0 if current.info.is_padding else current.info.size
-        columns = [tensor for tensor in tensors_in(batch) if tensor.shape[:1] == (size,) and tensor.numel()]
+    def on_batch_start(self, batch: BatchEvent) -> None:
+        size, current = 0 if batch.is_padding else batch.size, active_iterations.over(batch.loader)
+        assert current is not None
+        columns = [tensor for tensor in tensors_in(batch.batch) if tensor.shape[:1] == (size,) and tensor.numel()]
         starts = [column.reshape(size, -1)[:, :_VALUES_PER_SAMPLE].tolist() for column in columns]
         self._batches.append((current, [repr([start[row] for start in starts]) for row in range(size)]))
 
-    def _note_start(self) -> None:
+    def before_work(self) -> None:
         if not self._has_begun:
             self._has_begun = True
             self._write(
-                {"precision": self._loop.strategy.precision.mode, "uses_global_batch": self._loop.uses_global_batch}
+                {
+                    "precision": self._loop.strategy.precision.mode,
+                    "uses_global_batch": self._loop.global_batch_size.value is not None,
+                }
             )
 
-    def _note_step(self) -> None:
-        self._note_start()
+    def after_optimizer_step(self) -> None:
+        self.before_work()
         own = [sample for current, samples in self._batches if current.trained for sample in samples]
         self._batches.clear()
         samples = [

@@ -54,7 +54,7 @@ class EngineConfig(HfDeepSpeedConfig):
                 raise conflict(ours, plugin.describe(_ACCUMULATION), _CURE)
             if (
                 (batch_sizes or _MICRO_BATCH in given)
-                and not run.uses_global_batch
+                and run.has_equal_steps
                 and given.get(_BATCH) not in (None, micro * steps * copies)
             ):
                 ours = f"A batch of {micro} x {steps} accumulated x {copies} processes"

@@ -71,7 +71,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         self._trainings: list[weakref.ref[_Training]] = []
         self._evaluating: list[weakref.ref[Any]] = []
         self._sequence_groups: Any = None
-        self.configure((), (), RunShape(1, 1, False))
+        self.configure((), (), RunShape(1, 1))
 
     def takes_as_optimizer(self, value: object) -> bool:
         return isinstance(value, (torch.optim.Optimizer, DummyOptim))
@@ -89,7 +89,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         plugin, layout = self.options.deepspeed_plugin, self.options.parallelism_config
         assert plugin is not None
         splits = layout.sp_size if layout is not None and optimizer is not None else 1
-        if splits > 1 and self._run.uses_global_batch:
+        if splits > 1 and not self._run.has_equal_steps:
             raise UnsupportedError("global_batch_size does not work with sp_size. Use cp_size, without DeepSpeed.")
         config = EngineConfig(plugin)
         config.fill_batches(self._batch_sizes if optimizer else (), self._run, self.process.world.size // splits)
@@ -121,8 +121,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
                     "DeepSpeed flattens the weights, so the state that this optimizer had before prepare() is not "
                     "used, and it starts afresh. To resume, call load_state after prepare()."
                 )
-            # The same script must give the same result under any strategy.
-            clipping = 0.0 if clipping is None and self._run.uses_global_batch else clipping
+            clipping = self._run.default_clipping if clipping is None else clipping
             self._register(engine, optimizer, scheduler, clipping, empty_groups)
         else:
             self._evaluating.append(weakref.ref(engine))

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
+import torch
+
+from paceline._internal.core.callback import BatchEvent, Callback
 from paceline._internal.core.nested import tensors_in
-from paceline._internal.data.iteration import LoaderIteration
+from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.runtime import process, xla
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -19,19 +22,21 @@ class _Batch:
     shapes: Shapes
     is_short_end: bool
     compilations_before: int
+    backwards_before: int
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.shapes))
 
 
-class RecompilationMonitor:
+class RecompilationMonitor(Callback):
     def __init__(self) -> None:
         self._has_announced = False
         self._warnings = process.Warnings()
         self._loader_numbers: dict[int, int] = {}
         self._first_batches: dict[str, _Batch] = {}
         self._known_shapes: set[Shapes] = set()
-        self._under_way: dict[LoaderIteration, _Batch] = {}
+        self._under_way: dict[int, _Batch] = {}
+        self._backwards = 0
 
     def announce(self) -> None:
         if not self._has_announced and process.place().rank == 0:
@@ -42,17 +47,23 @@ class RecompilationMonitor:
             )
         self._has_announced = True
 
-    def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
+    def on_batch_start(self, batch: BatchEvent) -> None:
         self.announce()
-        shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(batch))
-        is_short = current.info.size < (current.loader.batch_source.sharder.batch_size or 0)
-        self._under_way[current] = _Batch(self._name(current), shapes, is_short, xla.count_compilations())
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(batch.batch))
+        is_short = batch.size < (_prepared(batch).batch_source.sharder.batch_size or 0)
+        self._under_way[id(batch)] = _Batch(
+            self._name(batch), shapes, is_short, xla.count_compilations(), self._backwards
+        )
 
-    def batch_ends(self, current: LoaderIteration) -> None:
-        batch = self._under_way.pop(current, None)
-        if batch is None:
-            return
-        self._note_padding(current, batch)
+    def on_before_backward(self, loss: torch.Tensor) -> None:
+        self._backwards += 1
+
+    def on_batch_end(self, batch: BatchEvent) -> None:
+        record = self._under_way.pop(id(batch))
+        self._note_padding(batch, record)
+        self._note_shapes(record)
+
+    def _note_shapes(self, batch: _Batch) -> None:
         own_first = self._first_batches.setdefault(batch.loader, batch)
         earlier = next(iter(self._first_batches.values())) if own_first is batch else own_first
         is_new = earlier is not batch and batch.shapes not in self._known_shapes
@@ -66,20 +77,24 @@ class RecompilationMonitor:
                 every_process=True,
             )
 
-    def _note_padding(self, current: LoaderIteration, batch: _Batch) -> None:
-        info = current.info
-        if current.trained and info.real < info.size and current.loader.batch_source.sharder.num_processes == 1:
+    def _note_padding(self, event: BatchEvent, batch: _Batch) -> None:
+        is_alone = _prepared(event).batch_source.sharder.num_processes == 1
+        if self._backwards > batch.backwards_before and event.samples < event.size and is_alone:
             self._warnings.once(
                 "padding in the loss",
-                f"The last batch of {batch.loader} was padded from {info.real} to {info.size} samples for XLA, "
+                f"The last batch of {batch.loader} was padded from {event.samples} to {event.size} samples for XLA, "
                 "and the repeats count in the loss. To train on each sample once, at the price of one more "
                 "compilation, set even_batches=False or global_batch_size.",
             )
 
-    def _name(self, current: LoaderIteration) -> str:
-        loader = current.loader
+    def _name(self, event: BatchEvent) -> str:
+        loader = _prepared(event)
         number = self._loader_numbers.setdefault(id(loader.progress), len(self._loader_numbers) + 1)
         return f"loader {number} (over {type(loader.dataset).__name__})"
+
+
+def _prepared(event: BatchEvent) -> PreparedLoader:
+    return cast(PreparedLoader, event.loader)
 
 
 def _fix(batch: _Batch, earlier: _Batch) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from paceline._internal.core.callback import Callback
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import UnsupportedError, UsageError
 from paceline._internal.data.iteration import LoaderIteration
@@ -83,13 +84,14 @@ class XLAStrategy(Strategy):
         if loader.device is not None:
             loader.preload = functools.partial(xla.upload, device=loader.device)
 
+    def callbacks(self) -> Sequence[Callback]:
+        return [self._watch]
+
     def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         xla.sync()
-        self._watch.batch_begins(current, batch)
 
     def batch_ends(self, current: LoaderIteration) -> None:
         xla.sync()
-        self._watch.batch_ends(current)
 
     def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
         loss.backward(**kwargs)

@@ -1,0 +1,106 @@
+"""The callbacks of one Accelerator."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from paceline._internal.core.callback import Callback
+from paceline._internal.core.errors import SettingError
+from paceline._internal.data.iteration import LoaderIteration
+
+Methods = tuple[Callable[..., None], ...]
+
+
+class InternalCallback(Callback):
+    """Further events, for Paceline's own callbacks.
+
+    A checkpoint must hold what all other callbacks did with a batch, and nothing of the next. `before_work` and
+    `between_batches` are such points, so the order in which callbacks were added never matters.
+    """
+
+    def before_work(self) -> None:
+        """An `accumulate` block or a backward pass begins. This comes before any `on_before_backward`."""
+
+    def after_optimizer_step(self) -> None:
+        """One optimizer has stepped. This comes before any `on_step_end`."""
+
+    def between_batches(self, current: LoaderIteration) -> None:
+        """The loop has asked for its next batch. This comes after every `on_batch_end`."""
+
+    def after_reset(self) -> None:
+        """`free_memory` has forgotten the prepared objects, and set the step count to zero."""
+
+
+class CallbackList:
+    """For each event, the methods that override it, so that an event which nobody handles costs nothing."""
+
+    on_batch_start: Methods
+    on_batch_end: Methods
+    on_before_backward: Methods
+    on_before_optimizer_step: Methods
+    on_step_end: Methods
+    on_teardown: Methods
+    before_work: Methods
+    after_optimizer_step: Methods
+    between_batches: Methods
+    after_reset: Methods
+
+    def __init__(self) -> None:
+        self._use([])
+
+    def add(self, callback: Callback) -> CallbackHandle:
+        name = type(callback).__name__
+        if not isinstance(callback, Callback):
+            given = f"the class {callback.__name__}" if isinstance(callback, type) else f"a {name}"
+            raise SettingError(f"add_callback got {given}. Pass an instance of a subclass of paceline's Callback.")
+        if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+            raise SettingError(f"{name} has only one of state_dict and load_state_dict. A checkpoint needs both.")
+        if any(each is callback for each in self._callbacks):
+            raise SettingError(f"This {name} has been added already, and would get every event twice. Add it once.")
+        self._use([*self._callbacks, callback])
+        return CallbackHandle(self, callback)
+
+    def remove(self, callback: Callback) -> None:
+        self._use([each for each in self._callbacks if each is not callback])
+
+    def with_state(self) -> dict[str, Any]:
+        """The callbacks that are checkpointed, named by class, so that adding another kind renames none of them."""
+        seen: Counter[str] = Counter()
+        named = {}
+        for callback in self._callbacks:
+            if hasattr(callback, "state_dict"):
+                name = type(callback).__name__
+                named[f"{name}_{seen[name]}"] = callback
+                seen[name] += 1
+        return named
+
+    def _use(self, callbacks: list[Callback]) -> None:
+        self._callbacks = callbacks
+        for event in CallbackList.__annotations__:
+            listeners = (each for each in callbacks if hasattr(Callback, event) or isinstance(each, InternalCallback))
+            methods, default = (getattr(each, event) for each in listeners), getattr(InternalCallback, event)
+            setattr(self, event, tuple(each for each in methods if getattr(each, "__func__", None) is not default))
+
+
+class CallbackHandle:
+    """What `Accelerator.add_callback` returns. In a `with` statement, it removes the callback at the block's end.
+
+    Args:
+        callbacks: The list that holds the callback.
+        callback: The callback to remove.
+    """
+
+    def __init__(self, callbacks: CallbackList, callback: Callback) -> None:
+        self._callbacks, self._callback = callbacks, callback
+
+    def remove(self) -> None:
+        """Stop calling the callback, and leave it out of later checkpoints. A second call does nothing."""
+        self._callbacks.remove(self._callback)
+
+    def __enter__(self) -> CallbackHandle:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
