@@ -10,6 +10,9 @@ import copy
 import importlib.machinery
 import importlib.util
 import inspect
+import io
+import os
+import pickle
 import sys
 import types
 from pathlib import Path
@@ -166,3 +169,80 @@ def test_hardware_without_fp8_is_refused(engine):
 def test_a_missing_package_is_named():
     with pytest.raises(MissingPackageError, match="pip install 'transformer_engine"):
         Accelerator(cpu=True, kwargs_handlers=[TERecipeKwargs()])
+
+
+def real_function(file, owner, name, namespace):
+    """A method of the real source, compiled by itself."""
+    kind = next(each for each in ast.parse((SOURCE / file).read_text()).body if getattr(each, "name", "") == owner)
+    node = next(each for each in kind.body if getattr(each, "name", "") == name)
+    exec(compile(ast.Module([node], []), file, "exec"), namespace)
+    return namespace[name]
+
+
+@pytest.fixture
+def scaling_layer(engine, monkeypatch):
+    """A double with the real `get_extra_state` and `set_extra_state`, and the real guard against pickles."""
+    name = "transformer_engine.pytorch._extra_state"
+    spec = importlib.util.spec_from_file_location(name, SOURCE / "pytorch/_extra_state.py")
+    guard = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(guard)
+    monkeypatch.delenv(guard.UNSAFE_PICKLE_EXTRA_STATE_ENV, raising=False)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    namespace = vars(guard) | {"torch": torch, "pickle": pickle, "io": io, "_has_delayed_scaling_state": bool}
+
+    class Layer(nn.Linear):
+        __module__ = "transformer_engine.pytorch"
+        get_extra_state, set_extra_state = (
+            real_function("pytorch/module/base.py", "TransformerEngineBaseModule", method, namespace)
+            for method in ("get_extra_state", "set_extra_state")
+        )
+
+        def __init__(self, recipe=None):
+            super().__init__(2, 2)
+            self.fp8, self.fp8_calibration, self.fp8_meta = False, False, {"fp8_checkpoint": recipe is not None}
+            if recipe is not None:
+                self.init_fp8_meta_tensors(recipe)
+
+        def init_fp8_meta_tensors(self, recipe):
+            self.fp8_meta["recipe"] = recipe
+            for direction in ("scaling_fwd", "scaling_bwd"):
+                self.fp8_meta[direction] = types.SimpleNamespace(scale=torch.rand(3), amax_history=torch.rand(4, 3))
+
+    return Layer
+
+
+def test_delayed_scaling_resumes_although_the_library_refuses_its_own_pickle(engine, scaling_layer, tmp_path):
+    trained, fresh = scaling_layer(engine.recipes.DelayedScaling(margin=3)), scaling_layer()
+    with pytest.raises(RuntimeError, match="Refusing to load"):
+        fresh.load_state_dict(trained.state_dict())
+    saver, loader = Accelerator(cpu=True), Accelerator(cpu=True)
+    saver.prepare(trained)
+    saver.save_state(tmp_path / "run")
+    loader.prepare(fresh)
+    loader.load_state(tmp_path / "run")
+    assert fresh.fp8_meta["recipe"] == trained.fp8_meta["recipe"]
+    for direction in ("scaling_fwd", "scaling_bwd"):
+        torch.testing.assert_close(vars(fresh.fp8_meta[direction]), vars(trained.fp8_meta[direction]))
+    assert "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE" not in os.environ
+
+
+def test_other_pickles_in_a_layers_state_do_not_run(scaling_layer, tmp_path):
+    class Call:
+        def __init__(self, function, *arguments):
+            self.call = function, arguments
+
+        def __reduce__(self):
+            return self.call
+
+    trap, archive = Call(os.mkdir, str(tmp_path / "ran")), io.BytesIO()
+    torch.save(trap, archive)
+    layer = Accelerator(cpu=True).prepare(scaling_layer())
+    for payload, error in [
+        (trap, UnsupportedError),
+        (Call(getattr, "text", "upper"), UnsupportedError),
+        (Call(torch.storage._load_from_bytes, archive.getvalue()), pickle.UnpicklingError),
+    ]:
+        content = torch.frombuffer(bytearray(pickle.dumps({"recipe": payload})), dtype=torch.uint8)
+        with pytest.raises(error):
+            layer.load_state_dict(layer.state_dict() | {"_extra_state": content})
+    assert not (tmp_path / "ran").exists()

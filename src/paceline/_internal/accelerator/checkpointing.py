@@ -64,6 +64,17 @@ class Checkpointing(AcceleratorBase):
 
         Returns:
             The checkpoint's folder, or with `blocking=False` a `concurrent.futures.Future` of it.
+
+        Example:
+            ```python
+            import torch
+            from paceline import Accelerator
+
+            accelerator = Accelerator()
+            model = accelerator.prepare(torch.nn.Linear(4, 1))
+            accelerator.save_state("checkpoint")
+            accelerator.load_state("checkpoint")
+            ```
         """
         return self._checkpoints.save(output_dir, safe_serialization, blocking, save_model_func_kwargs)
 
@@ -91,16 +102,35 @@ class Checkpointing(AcceleratorBase):
     ) -> ResumePoint:
         """Load the newest good checkpoint under `project_dir`, if any. Loaders go on with the next unseen batch.
 
-        Call it on all processes, after `prepare`. The arguments are those of `load_state`: with `input_dir`, that
-        very checkpoint is loaded.
+        Call it on all ranks, after `prepare`.
+
+        Args:
+            input_dir: A path or a URL, to load that very checkpoint.
+            load_kwargs: Arguments of `torch.load`. `{"weights_only": False}` lets pickled code run.
+            **load_model_func_kwargs: `strict`, `assign`, `map_location`, or options of DeepSpeed's `load_checkpoint`.
 
         Returns:
             `.epoch` to loop from, and `.step`, the optimizer steps that are done. Both are 0 on a first run.
+
+        Example:
+            ```python
+            import torch
+            from paceline import Accelerator
+
+            accelerator = Accelerator(project_dir="run")
+            model = accelerator.prepare(torch.nn.Linear(4, 1))
+            for epoch in range(accelerator.resume().epoch, 2):
+                accelerator.save_state()
+            ```
         """
         return self._checkpoints.resume(input_dir, dict(load_kwargs or {}), load_model_func_kwargs)
 
     def register_for_checkpointing(self, *objects: Any) -> None:
-        """Include objects that have `state_dict` and `load_state_dict`. The main process's state is saved."""
+        """Include more objects in checkpoints. The main process's state is saved, and every rank loads it.
+
+        Args:
+            *objects: Each needs `state_dict` and `load_state_dict`. Register them in the same order in every run.
+        """
         for index, each in enumerate(objects):
             if not all(callable(getattr(each, name, None)) for name in ("state_dict", "load_state_dict")):
                 raise SettingError(
@@ -110,22 +140,32 @@ class Checkpointing(AcceleratorBase):
         self._custom_objects.extend(objects)
 
     def register_save_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
-        """Call `hook(models, weights, folder)` on every process before each save.
+        """Call a function on every rank before each save. Returns a handle whose `remove()` undoes this.
 
-        Files that it writes into `folder` become part of the checkpoint. State dicts that it removes from `weights`
-        are not saved. Those of sharded models are not in that list.
+        Args:
+            hook: Called as `hook(models, weights, folder)`. Files that it writes into `folder` become part of the
+                checkpoint. State dicts that it removes from `weights` are not saved. Those of sharded models are not
+                in that list.
         """
         return _register(self._checkpoints.run.save_hooks, hook)
 
     def register_load_state_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
-        """Call `hook(models, folder)` on every process, once a checkpoint is verified.
+        """Call a function on every rank once a checkpoint is verified. Returns a handle whose `remove()` undoes this.
 
-        Models that it removes from `models` are not loaded. Sharded models are not in that list.
+        Args:
+            hook: Called as `hook(models, folder)`. Models that it removes from `models` are not loaded. Sharded models
+                are not in that list.
         """
         return _register(self._checkpoints.run.load_hooks, hook)
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        """Like `torch.save`, on the main process, or with `save_on_each_node` on one process of each machine."""
+        """Like `torch.save`, on the main process, or with `save_on_each_node` on one process of each node.
+
+        Args:
+            obj: What to save.
+            f: A path, a URL or an open binary file.
+            safe_serialization: Write a dict of tensors as safetensors.
+        """
         export.save(obj, f, self.project_configuration.save_on_each_node, safe_serialization)
 
     def save_model(
@@ -138,6 +178,8 @@ class Checkpointing(AcceleratorBase):
         """Save a model's weights as `from_pretrained` loads them. If it is sharded, all processes must call.
 
         Args:
+            model: The model, prepared or not.
+            save_directory: A path or a URL. Earlier weights in it are replaced.
             max_shard_size: Bytes, or text such as `"5GB"`. A larger tensor gets a file of its own.
             safe_serialization: False to write with `torch.save`.
         """

@@ -17,6 +17,7 @@ from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
 from paceline._internal.optim.zero1.sharded_optimizer import sharded_state_of
+from paceline._internal.precision.fp8.extra_state import allow_checked_extra_state
 from paceline._internal.runtime.memory import release_memory
 from paceline._internal.strategies.base import RunShape
 from paceline._internal.strategies.compilation import compile_model
@@ -38,7 +39,19 @@ class Preparing(DataLoaders):
         Other objects, and those that are prepared already, come back as they are.
 
         Args:
+            *args: The objects. Pass a model together with its optimizer, since sharding replaces its parameters.
             device_placement: For each object, whether to move it to the device.
+
+        Example:
+            ```python
+            import torch
+            from paceline import Accelerator
+
+            model = torch.nn.Linear(4, 1)
+            optimizer = torch.optim.AdamW(model.parameters())
+            loader = torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=4)
+            model, optimizer, loader = Accelerator().prepare(model, optimizer, loader)
+            ```
         """
         if device_placement is not None and len(device_placement) != len(args):
             raise SettingError(f"device_placement has {len(device_placement)} entries for {len(args)} objects.")
@@ -72,11 +85,22 @@ class Preparing(DataLoaders):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        """Prepare one model. With `evaluation_mode` it gets its device and precision, and is not wrapped."""
+        """Prepare one model.
+
+        Args:
+            model: The model.
+            device_placement: Whether to move it to the device. Default: as the Accelerator was told.
+            evaluation_mode: Give it only its device and its precision, and do not wrap or shard it for training.
+        """
         return self._prepare_model(model, device_placement, evaluation_mode)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> AcceleratedOptimizer:
-        """Prepare one optimizer."""
+        """Prepare one optimizer.
+
+        Args:
+            optimizer: The optimizer. Its model must be prepared too, before or after it.
+            device_placement: Whether to move its state to its parameters' devices. Default: as the Accelerator does.
+        """
         for known in self._optimizers:
             if optimizer is known or optimizer is known.optimizer:
                 return known
@@ -97,7 +121,11 @@ class Preparing(DataLoaders):
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> AcceleratedScheduler:
-        """Prepare one learning-rate scheduler."""
+        """Prepare one learning-rate scheduler.
+
+        Args:
+            scheduler: The scheduler. From now on it advances only when a prepared optimizer has stepped.
+        """
         for known in self._schedulers:
             if scheduler is known or scheduler is known.scheduler:
                 return known
@@ -118,13 +146,21 @@ class Preparing(DataLoaders):
         return prepared  # type: ignore[no-any-return]
 
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
-        """The model inside what `prepare` returned. See `extract_model_from_parallel` for the options."""
+        """The model inside what `prepare` returned.
+
+        Args:
+            model: A prepared model.
+            keep_fp32_wrapper: False to also remove autocast from its forward, in place.
+            keep_torch_compile: False to also look inside `torch.compile`.
+        """
         return extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """A prepared model's tensors. Every process must call this: a sharded model's arrive on the main one only.
+        """A prepared model's whole tensors. Every rank must call this: a sharded model's arrive on rank 0 only.
 
-        With `unwrap=False` their names keep the wrappers' prefixes.
+        Args:
+            model: A prepared model.
+            unwrap: False to keep the wrappers' prefixes, such as `module.`, in the names.
         """
         if unwrap:
             return self._strategy.full_state_dict(model)
@@ -135,18 +171,33 @@ class Preparing(DataLoaders):
         return dict(zip(names, whole.values(), strict=True)) if whole else whole
 
     def verify_device_map(self, model: nn.Module) -> bool:
-        """Whether the model is spread over devices by a `device_map`."""
+        """Whether the model is spread over devices by a `device_map`.
+
+        Args:
+            model: Any model.
+        """
         return has_device_map(model)
 
     def free_memory(self, *objects: Any) -> list[None]:
-        """Forget everything that was prepared. Assign the result over `objects`, to drop those too."""
+        """Forget everything that was prepared, and free its memory. Under DeepSpeed, training engines are destroyed.
+
+        Args:
+            *objects: Your own references, as in `model, optimizer = accelerator.free_memory(model, optimizer)`.
+
+        Returns:
+            `None` for each of `objects`, to assign over it.
+        """
         self._loop.reset()
         self._strategy.teardown(objects)
         self._seeds = LoaderSeeds(self._seeds.base)
         return release_memory(*objects)
 
     def clear(self, *objects: Any) -> list[None]:
-        """Another name for `free_memory`."""
+        """Another name for `free_memory`.
+
+        Args:
+            *objects: Your own references, to assign the result over.
+        """
         return self.free_memory(*objects)
 
     def _prepare_model(
@@ -182,6 +233,7 @@ class Preparing(DataLoaders):
             model = strategy.prepare_model(model, [*optimizers, *self._optimizers], place, evaluation_mode)
             if not was_compiled:
                 model = compile_model(model, self.state.dynamo_plugin)
+        allow_checked_extra_state(bare)
         if slot == len(self._models) or not evaluation_mode:
             self._models[slot : slot + 1] = [model]
         return model
