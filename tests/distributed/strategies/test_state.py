@@ -1,8 +1,10 @@
 """Checkpoints under every strategy, and between them."""
 
+import gc
 import os
 import shutil
 import tempfile
+import weakref
 from pathlib import Path
 
 import deepspeed  # noqa: F401
@@ -10,6 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.utils.data import DataLoader
 from transformers import LlamaForCausalLM
 
@@ -32,6 +35,7 @@ from tests.support.sharding import (
     expected,
     llama,
     llama_config,
+    plain_fit,
     rank,
     rows,
     samples,
@@ -42,6 +46,11 @@ cases = Cases(__file__)
 TIED = {"tie_word_embeddings": True}
 FIRST = "checkpoints/checkpoint_0"
 REFERENCE = (18, 6, True)
+FORMS = {
+    "whole": ("FULL_STATE_DICT", True),
+    "shards": ("SHARDED_STATE_DICT", True),
+    "ranks": ("SHARDED_STATE_DICT", False),
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -247,3 +256,89 @@ def test_merging_runs_no_code_from_the_checkpoint(tmp_path):
     with pytest.raises(paceline.PacelineError, match="cannot read"):
         merge_fsdp_weights(tmp_path / "shards", tmp_path / "out", remove_checkpoint_dir=True)
     assert not (tmp_path / "intruded").exists() and (tmp_path / "shards").exists()
+
+
+class Counting(Regressor):
+    """Its extra state is a tensor that grows, as that of Transformer Engine's layers does."""
+
+    seen = ()
+
+    def get_extra_state(self):
+        return torch.tensor(self.seen, dtype=torch.uint8)
+
+    def set_extra_state(self, state):
+        self.seen = tuple(state.tolist())
+
+
+@cases.on(2)
+def test_extra_state_that_is_a_tensor_is_restored(folder):
+    def prepared(name, seen=()):
+        accelerator, model = Accelerator(**STRATEGIES[name]()), Counting()
+        model.seen = seen
+        accelerator.prepare(model)
+        return accelerator, model
+
+    for name in ("DDP", "FSDP", "ZeRO 3"):
+        prepared(name, (1, 2, 3))[0].save_state(folder / name)
+        accelerator, model = prepared(name)
+        accelerator.load_state(folder / name)
+        assert model.seen == (1, 2, 3), name
+    for kind, use_dcp in FORMS.values():
+        plugin = FullyShardedDataParallelPlugin(state_dict_type=kind)
+        save_fsdp_model(plugin, *prepared("FSDP", (4, 5)), folder, use_dcp=use_dcp)
+        accelerator, model = prepared("FSDP")
+        load_fsdp_model(plugin, accelerator, model, folder)
+        assert model.seen == (4, 5), (kind, use_dcp)
+
+
+@cases.on(2)
+def test_trainers_files_of_the_first_release_and_of_torch_itself_load(folder):
+    """Each holds `Regressor()` under FSDP on two ranks, after one step on the first four rows."""
+
+    def prepared(seed):
+        accelerator, model = Accelerator(**STRATEGIES["FSDP"]()), Regressor(seed)
+        return accelerator, *accelerator.prepare(model, adamw(model))
+
+    def step(accelerator, model, optimizer, batch):
+        accelerator.backward(model(*batch))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    accelerator, model, optimizer = prepared(0)
+    step(accelerator, model, optimizer, rows(8)[:4])
+    weights, moments = get_state_dict(model, optimizer.optimizer)
+    dcp.save({"model": weights}, checkpoint_id=folder / "pytorch_model_fsdp_0")
+    dcp.save({"optimizer": moments}, checkpoint_id=folder / "optimizer_0")
+    for place in (folder, *(Path(__file__).parents[2] / "released/trainer_files" / form for form in FORMS)):
+        accelerator, model, optimizer = prepared(9)
+        load_fsdp_model(None, accelerator, model, place)
+        load_fsdp_optimizer(None, accelerator, optimizer, model, place)
+        step(accelerator, model, optimizer, rows(8)[4:])
+        assert_weights(accelerator, model, plain_fit(Regressor(), 8))
+
+
+@cases.on(2)
+def test_free_memory_frees_deepspeeds_engines():
+    for name in ("ZeRO 1", "ZeRO 2", "ZeRO 3"):
+        accelerator, model = Accelerator(**STRATEGIES[name]()), Regressor()
+        held = [weakref.ref(model), weakref.ref(model.up.weight)]
+        model, optimizer = accelerator.prepare(model, adamw(model))
+        held += [weakref.ref(model), weakref.ref(model.optimizer)]
+        accelerator.backward(model(*rows(4).tensors))
+        optimizer.step()
+        model, optimizer = accelerator.free_memory(model, optimizer)
+        gc.collect()
+        assert [each() is None for each in held] == [True] * 4, name
+
+
+@cases.on(2)
+def test_free_memory_leaves_a_frozen_model_working_unless_it_is_given_up():
+    accelerator = Accelerator(**STRATEGIES["ZeRO 3"]())
+    frozen = accelerator.prepare(Regressor())
+    held = weakref.ref(frozen.module)
+    accelerator.free_memory()
+    with torch.no_grad():
+        torch.testing.assert_close(frozen(*rows(4).tensors), Regressor()(*rows(4).tensors))
+    (frozen,) = accelerator.free_memory(frozen)
+    gc.collect()
+    assert held() is None

@@ -81,7 +81,7 @@ class Manifest:
             for name in (*manifest.files, *manifest.replaces, manifest.folder or "_", manifest.id):
                 if not stays_inside(name):
                     raise ValueError(f"{name!r} lies outside the checkpoint")
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamagedCheckpointError(f"{source} is damaged: {error}. Load another checkpoint.") from None
         return manifest
 

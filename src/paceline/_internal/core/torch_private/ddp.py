@@ -16,7 +16,7 @@ def arrival_times(wrapper: DistributedDataParallel) -> list[int]:
 
 def reduced_parameters(wrapper: DistributedDataParallel) -> tuple[list[Tensor], list[bool]]:
     """The parameters in the reducer's order, and whether each has a sparse gradient."""
-    return wrapper._build_params_for_reducer()  # type: ignore[no-any-return, no-untyped-call]
+    return wrapper._build_params_for_reducer()  # type: ignore[no-any-return]
 
 
 def note_forward(wrapper: DistributedDataParallel) -> None:

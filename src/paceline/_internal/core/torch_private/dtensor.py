@@ -23,5 +23,5 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 def local_slices(tensor: DTensor) -> tuple[slice, ...]:
     """Where this rank's shard lies in the whole tensor."""
-    (chunk,) = tensor.__create_chunk_list__()  # type: ignore[no-untyped-call]
+    (chunk,) = tensor.__create_chunk_list__()
     return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))

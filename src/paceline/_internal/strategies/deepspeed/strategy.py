@@ -21,7 +21,7 @@ from paceline._internal.strategies.base import RunShape, StrategyOptions
 from paceline._internal.strategies.deepspeed import state
 from paceline._internal.strategies.deepspeed.auto_config import EngineConfig
 from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrapper
-from paceline._internal.strategies.deepspeed.imports import load_deepspeed
+from paceline._internal.strategies.deepspeed.imports import load_deepspeed, require_true_local_ranks
 from paceline._internal.strategies.deepspeed.sequence_parallel import SequenceLoader, split_attention
 from paceline._internal.strategies.deepspeed.wrappers import (
     DeepSpeedOptimizerWrapper,
@@ -99,6 +99,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         config.follow_precision(self.precision.mode)
         clipping = config.take_clipping()
         config.check_complete()
+        require_true_local_ranks(plugin.view(), self.process)
         config.warn_of_idle_offload()
         plugin.set_moe_leaf_modules(model)
         self._retire_engines_of(model)
@@ -164,7 +165,10 @@ class DeepSpeedStrategy(ShardedStrategyBase):
     def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
         trainings = self._living()
         if not trainings:
-            raise UsageError("DeepSpeed runs the backward pass, so first call accelerator.prepare(model, optimizer).")
+            raise UsageError(
+                "DeepSpeed runs the backward pass, so first call accelerator.prepare(model, optimizer). "
+                "After free_memory, which destroys the engine, prepare the plain model again."
+            )
         involved = _reached_by(loss, trainings) if len(trainings) > 1 else trainings
         if len(involved) != 1:
             raise UnsupportedError(

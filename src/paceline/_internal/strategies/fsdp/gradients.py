@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
+from paceline._internal.core.torch_private.dtensor import is_dtensor, local_tensor
 from paceline._internal.core.torch_private.foreach import multiply_all
+from paceline._internal.core.torch_private.grad_scaler import UnscalingGradScaler, scaling_to_host
 from paceline._internal.optim.step import Proceed, Stage, StepCall, StepTransform
 from paceline._internal.runtime.distributed.group import Group
-from paceline._internal.strategies.fsdp.param_init import local_part
 
 
 def local_gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    return [local_part(each.grad) for each in parameters if each.grad is not None]
+    return [local_tensor(each.grad) for each in parameters if each.grad is not None]
 
 
 def gradient_norm(parameters: Sequence[torch.Tensor], norm_type: float, world: Group) -> torch.Tensor:
@@ -27,10 +26,10 @@ def gradient_norm(parameters: Sequence[torch.Tensor], norm_type: float, world: G
         gradient = parameter.grad
         if gradient is None:
             continue
-        if isinstance(gradient, DTensor) and any(each.is_partial() for each in gradient.placements):
-            assert isinstance(parameter, DTensor)
+        if is_dtensor(gradient) and any(each.is_partial() for each in gradient.placements):
+            assert is_dtensor(parameter)
             gradient = parameter.grad = gradient.redistribute(placements=parameter.placements)
-        part = local_part(gradient)
+        part = local_tensor(gradient)
         if part.numel():
             by_copies.setdefault(world.size // _count_shards(gradient), []).append(part)
     norms = {copies: torch.nn.utils.get_total_norm(parts, norm_type).float() for copies, parts in by_copies.items()}
@@ -44,7 +43,7 @@ def gradient_norm(parameters: Sequence[torch.Tensor], norm_type: float, world: G
 
 
 def _count_shards(tensor: torch.Tensor) -> int:
-    if not isinstance(tensor, DTensor):
+    if not is_dtensor(tensor):
         return 1
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
@@ -61,7 +60,7 @@ def average_gradients(parameters: Sequence[torch.Tensor], group: Group) -> None:
     if not trainable or group.size == 1:
         return
     gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in trainable]
-    parts = [local_part(each) for each in gradients]
+    parts = [local_tensor(each) for each in gradients]
     used = torch.tensor([float(each.grad is not None) for each in trainable]).to(parts[0].device)
     flat = group.all_reduce(torch.cat([*(part.flatten() for part in parts), used])) / group.size
     *means, used = flat.split([*(part.numel() for part in parts), len(trainable)])
@@ -71,28 +70,22 @@ def average_gradients(parameters: Sequence[torch.Tensor], group: Group) -> None:
             parameter.grad = gradients[index]
 
 
-class ShardedGradScaler(torch.amp.GradScaler):
-    """Each process sees only its shards' overflows, and all must skip the same steps."""
+class ShardedGradScaler(UnscalingGradScaler):
+    """Each rank sees only its shards' overflows, and all must skip the same steps."""
 
     world: Group
 
     @classmethod
     def replacing(cls, scaler: torch.amp.GradScaler, world: Group) -> ShardedGradScaler:
-        agreeing = cls.__new__(cls)
-        vars(agreeing).update(vars(scaler), world=world)
-        return agreeing
+        sharded = cls.__new__(cls)
+        vars(sharded).update(vars(scaler), world=world)
+        return sharded
 
-    def _unscale_grads_(
-        self, optimizer: Any, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
-    ) -> Any:
-        holders = []
-        for part in local_gradients(each for group in optimizer.param_groups for each in group["params"]):
-            holders.append(part.detach())
-            holders[-1].grad = part
-        stand_in: Any = SimpleNamespace(param_groups=[{"params": holders}])
-        found = super()._unscale_grads_(stand_in, inv_scale, found_inf, allow_fp16)
-        anywhere = self.world.all_reduce(sum((each.to(found_inf.device) for each in found.values()), found_inf), "max")
-        return {found_inf.device: anywhere.clamp(max=1)}
+    def gradients_of(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+        return local_gradients(each for group in optimizer.param_groups for each in group["params"])
+
+    def agree(self, overflows: torch.Tensor) -> torch.Tensor:
+        return self.world.all_reduce(overflows, "max")
 
 
 class StepByMesh(StepTransform):
@@ -107,6 +100,8 @@ class StepByMesh(StepTransform):
             for parameter in group["params"]:
                 by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
             parts += [{**group, "params": each} for each in by_mesh.values()] or [group]
+        if hasattr(call.optimizer, "found_inf") and any(each.is_cpu for group in whole for each in group["params"]):
+            scaling_to_host(call.optimizer)
         call.optimizer.param_groups = parts if len(parts) > len(whole) else whole
         try:
             return proceed(call)

@@ -13,14 +13,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._internal.core.errors import CollectiveError, SettingError
-from paceline._internal.core.torch_private.dtensor import is_dtensor, local_tensor
+from paceline._internal.core.torch_private.dtensor import is_dtensor
 from paceline._internal.runtime.distributed.group import Group
 
 # From each parameter that sharding replaced to its shard, for as long as anything holds the old one.
 _successors: Any = WeakIdKeyDictionary()
-
-
-local_part = local_tensor
 
 
 def laid_out_like(whole: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
