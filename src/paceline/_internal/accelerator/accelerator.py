@@ -37,6 +37,7 @@ from paceline._internal.runtime.devices import wait_for_stream
 from paceline._internal.runtime.environments import sagemaker
 from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.compilation import TorchDynamoPlugin
+from paceline._internal.strategies.custom import CustomStrategy
 from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs, resolve_shard_optimizer
 from paceline._internal.strategies.registry import select_strategy
 
@@ -65,6 +66,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         scheduler_unit: `"step"` advances a prepared scheduler once per optimizer step, `"process"` once per process.
         fast_path: False turns off fused optimizer kernels, DDP's bucket views and copying batches ahead.
         shard_optimizer: Under DDP, each process keeps and updates only its share of the optimizers' state.
+        strategy: Your own way to combine the ranks' gradients, in place of DDP. See `paceline.strategies`.
         checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps.
         fp8_config: The FP8 backend and its options.
         kwarg_handlers: Another spelling of `kwargs_handlers`.
@@ -98,6 +100,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         scheduler_unit: str | None = None,
         fast_path: bool | None = None,
         shard_optimizer: bool | None = None,
+        strategy: CustomStrategy | None = None,
         checkpoint_every: int | None = None,
         fp8_config: Mapping[str, Any] | None = None,
         kwarg_handlers: Sequence[KwargsHandler] | None = None,
@@ -131,7 +134,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         joined = process.init(cpu, **_group_options(options.handler(InitProcessGroupKwargs)))
         self._take_place(joined)
         precision = Precision(mode, self.device, options.handlers, fp8_config)
-        self._strategy = select_strategy(joined, precision, options)
+        self._strategy = select_strategy(joined, precision, options, strategy)
         self._loop = StepCoordinator(self._strategy, plugin, batch_size)
         for callback in self._strategy.callbacks():
             self.add_callback(callback)

@@ -33,7 +33,7 @@ _INSTALLED = "_paceline_transforms"
 class Stage(enum.IntEnum):
     """From the outermost to the innermost. An optimizer has at most one transform of each stage."""
 
-    REPLICA_SYNC = enum.auto()  # strategies/xla: averages the gradients that a closure computes.
+    REPLICA_SYNC = enum.auto()  # strategies/replicas.py: averages the gradients that a closure computes.
     ENGINE = enum.auto()  # strategies/deepspeed: the engine steps in place of everything below.
     FUSION = enum.auto()  # optim/fused.py: selects torch's fused kernels.
     LOSS_SCALING = enum.auto()  # precision/grad_scaler.py: unscales fp16 gradients, and skips an overflow.

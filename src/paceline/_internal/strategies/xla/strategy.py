@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,67 +15,49 @@ from paceline._internal.core.errors import UnsupportedError, UsageError
 from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
-from paceline._internal.optim.step import Proceed, Stage, StateDict, StepCall, StepTransform
+from paceline._internal.optim.step import StateDict
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import xla
 from paceline._internal.runtime.process import DistributedContext
-from paceline._internal.strategies.base import Strategy, StrategyOptions
+from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs
+from paceline._internal.strategies.replicas import ReplicaStrategy, ReplicaSync
 from paceline._internal.strategies.xla.recompilation_monitor import RecompilationMonitor
 from paceline._internal.strategies.xla.replicas import XlaReplicas, move_model
 
 
-class _ReplicaSync(StepTransform):
-    """Averages the gradients that a closure makes. Gives the state on the CPU, so that a checkpoint loads anywhere."""
-
-    stage = Stage.REPLICA_SYNC
-    follows_copies = False
-
-    def __init__(self, replicas: XlaReplicas) -> None:
-        self._replicas = replicas
-
-    def step(self, proceed: Proceed, call: StepCall) -> Any:
-        closure = call.closure
-        if closure is None:
-            return proceed(call)
-
-        def averaging() -> Any:
-            loss = closure()
-            self._replicas.catch_up()
-            return loss
-
-        call.closure = averaging
-        return proceed(call)
+class _XlaReplicaSync(ReplicaSync):
+    """Also gives the state on the CPU, so that a checkpoint loads anywhere."""
 
     def on_state_dict(self, optimizer: torch.optim.Optimizer, state_dict: StateDict) -> StateDict:
         on_host: StateDict = xla.on_host(state_dict)
         return on_host
 
 
-class XLAStrategy(Strategy):
+class XLAStrategy(ReplicaStrategy):
+    replicas: XlaReplicas
     distributed_type = DistributedType.XLA
 
     def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
-        super().__init__(process, precision, options)
+        super().__init__(process, precision, options, XlaReplicas(process.world))
         _refuse_unsupported(precision, options)
-        self._replicas = XlaReplicas(process.world)
         self._watch = RecompilationMonitor()
 
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:
         if not evaluation_mode:
-            self._replicas.equalise(model)
+            self.replicas.equalise(model)
         if place:
             move_model(model, self.process.device, optimizers)
         if not evaluation_mode:
-            self._replicas.follow(model)
+            self.replicas.follow(model)
         self._watch.announce()
         return super().prepare_model(model, optimizers, False, evaluation_mode)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
         prepared = AcceleratedOptimizer(optimizer, place)
-        prepared.add_transform(_ReplicaSync(self._replicas))
+        prepared.add_transform(_XlaReplicaSync(self.replicas))
         return prepared
 
     def adapt_loader(self, loader: PreparedLoader) -> None:
@@ -93,34 +74,16 @@ class XLAStrategy(Strategy):
     def batch_ends(self, current: LoaderIteration) -> None:
         xla.sync()
 
-    def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
-        loss.backward(**kwargs)
-        if is_last:
-            self._replicas.average_gradients()
-
-    def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
-        if self.process.world.size > 1:
-            raise UnsupportedError("join_uneven_inputs needs DDP, which XLA does not use. Remove it: loaders pad.")
-        return super().join(joinables)
-
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
-        if self._replicas.holds_stale_copies(optimizer.parameters()):
+        if self.replicas.holds_stale_copies(optimizer.parameters()):
             raise UsageError(
                 "The optimizer holds parameters that are not the model's: model.to(device) makes new ones on XLA. "
                 "Leave the move to prepare(), or make the optimizer after it."
             )
-        self._replicas.catch_up()
+        super().before_step(optimizer)
 
     def after_step(self) -> None:
         xla.sync()
-
-    def clip_grad_norm(self, parameters: list[torch.Tensor], max_norm: float, norm_type: float) -> torch.Tensor:
-        self._replicas.catch_up()
-        return super().clip_grad_norm(parameters, max_norm, norm_type)
-
-    def clip_grad_value(self, parameters: list[torch.Tensor], clip_value: float) -> None:
-        self._replicas.catch_up()
-        super().clip_grad_value(parameters, clip_value)
 
 
 def _refuse_unsupported(precision: Precision, options: StrategyOptions) -> None:
