@@ -75,7 +75,12 @@ class Checkpoint(Mapping[str, Any]):
 
 
 def load_state_dict(checkpoint_file: PathLike, device_map: DeviceMap | None = None) -> dict[str, Any]:
-    """Read a safetensors or torch file. Tensors that `device_map` puts on an accelerator go straight there."""
+    """Read a safetensors or torch file. Tensors that `device_map` puts on an accelerator go straight there.
+
+    Args:
+        checkpoint_file: The file's path.
+        device_map: Says where each tensor goes. Default: all stay on the CPU.
+    """
     state = read_weights(checkpoint_file)
     copies: dict[Any, Tensor] = {}
     for name, value in state.items():

@@ -28,12 +28,21 @@ def as_device(device: Device) -> torch.device:
 
 
 def normalize_device(device: Device) -> torch.device:
-    """A `torch.device`. A number means that device of this machine's accelerator."""
+    """Turn any way of naming a device into a `torch.device`.
+
+    Args:
+        device: A device, its name, or the number of one of this node's accelerators.
+    """
     return _parse(device)
 
 
 def check_device_same(first_device: Device, second_device: Device) -> bool:
-    """Whether two names, such as `cuda` and `cuda:0`, mean one device."""
+    """Whether two names, such as `cuda` and `cuda:0`, mean one device.
+
+    Args:
+        first_device: A GPU's number, a device or its name.
+        second_device: The one to compare it with.
+    """
     return as_device(first_device) == as_device(second_device)
 
 
@@ -75,7 +84,7 @@ def _parse_anew(device: Device) -> torch.device:
         if kind is None or not 0 <= device < torch.accelerator.device_count():
             count = 0 if kind is None else torch.accelerator.device_count()
             raise SettingError(
-                f"Device {device} does not exist: this machine has {count} accelerators. "
+                f"Device {device} does not exist: this node has {count} accelerators. "
                 "Take it out of device_map and max_memory."
             )
         return torch.device(kind, device)

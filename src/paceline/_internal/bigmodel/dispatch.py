@@ -45,6 +45,7 @@ def dispatch_model(
     """Spread a model over the devices of a map, in place, and make its forward follow the weights.
 
     Args:
+        model: The model, with its weights or after `load_checkpoint_in_model`.
         device_map: From names of modules or tensors to a GPU's number, a device, "cpu" or "disk".
         main_device: Runs the offloaded modules. Default: the first accelerator in the map, or else the CPU.
         state_dict: Values for offloaded tensors. Default: the model's own.
@@ -52,8 +53,19 @@ def dispatch_model(
         offload_index: Says in which file each meta tensor is. Default: the index in `offload_dir`.
         offload_buffers: Offload the buffers of offloaded modules too.
         skip_keys: Keys of inputs and outputs that are never moved.
-        preload_module_classes: Names of classes that use their submodules' weights without calling them.
+        preload_module_classes: Names of classes whose submodules' weights are all loaded together, for the whole of
+            their forward.
         force_hooks: Move inputs and outputs even if the whole model is on one device.
+
+    Example:
+        ```python
+        import torch
+        from paceline import dispatch_model
+
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+        model = dispatch_model(model, {"0": "cpu", "1": "disk"}, offload_dir="offload")
+        print(model(torch.ones(4)))
+        ```
     """
     # transformers replaces the public name for models that leave tensors out of their map on purpose.
     getattr(sys.modules.get("paceline.big_modeling"), "check_device_map", validate.check_device_map)(model, device_map)
@@ -80,11 +92,41 @@ def load_checkpoint_and_dispatch(
     full_state_dict: bool = True,
     broadcast_from_rank0: bool = False,
 ) -> nn.Module:
-    """`infer_auto_device_map`, `load_checkpoint_in_model` and `dispatch_model` in one, with their parameters.
+    """Load a checkpoint into a model, spread the model over devices, RAM and disk, and make it ready to run.
 
     Args:
-        device_map: A map, one device, or "auto", "balanced", "balanced_low_0" or "sequential". None only loads.
-        no_split_module_classes: Default: the model's own `_no_split_modules`.
+        model: The model, usually built under `init_empty_weights`. It is changed in place and returned.
+        checkpoint: A safetensors or torch file, the index of a sharded checkpoint, or a folder with one of those.
+        device_map: A map, one device, or "auto", "balanced", "balanced_low_0" or "sequential". With None the weights
+            are only loaded.
+        max_memory: The bytes that weights may take on each device, as numbers or as text such as "10GB". Default: what
+            is free.
+        no_split_module_classes: Names of classes that must stay whole on one device. Default: those that a transformers
+            model lists.
+        offload_folder: A folder for tensors on "disk" that cannot be used from the checkpoint as they are.
+        offload_buffers: Offload the buffers too. By default they stay on the device.
+        dtype: The dtype of floating-point tensors. Default: the dtypes that the model has.
+        offload_state_dict: Asks that no shard be held in RAM beside the model. Mapped files ensure that either way.
+        skip_keys: Keys of inputs and outputs that are never moved.
+        preload_module_classes: Names of classes whose submodules' weights are all loaded together, for the whole of
+            their forward.
+        force_hooks: Move inputs and outputs even if the whole model is on one device.
+        strict: Missing and unexpected keys are errors, not warnings.
+        full_state_dict: For a model of DTensors, says that the checkpoint holds whole tensors and not this rank's
+            shards.
+        broadcast_from_rank0: Only rank 0 reads the checkpoint, and sends it to the others. It excludes `device_map`.
+
+    Example:
+        ```python
+        import torch
+        from paceline import init_empty_weights, load_checkpoint_and_dispatch
+
+        torch.save(torch.nn.Linear(4, 2).state_dict(), "weights.bin")
+        with init_empty_weights():
+            model = torch.nn.Linear(4, 2)
+        model = load_checkpoint_and_dispatch(model, "weights.bin", device_map={"": "disk"})
+        print(model(torch.ones(4)))
+        ```
     """
     loader = WeightsLoader(
         model, offload_folder, dtype, offload_buffers, strict=strict, must_run=device_map is not None
@@ -141,8 +183,21 @@ def cpu_offload(
     """Keep the weights in RAM, and bring each module's to the device for its forward only.
 
     Args:
-        execution_device: Default: where the model is now.
+        model: The model, which is changed in place and returned.
+        execution_device: The device on which the forward runs. Default: where the model is now.
+        offload_buffers: Offload the buffers too. By default they stay on the device.
         state_dict: The weights. Default: the model's own.
+        preload_module_classes: Names of classes whose submodules' weights are all loaded together, for the whole of
+            their forward.
+
+    Example:
+        ```python
+        import torch
+        from paceline import Accelerator, cpu_offload
+
+        model = cpu_offload(torch.nn.Linear(4, 2), execution_device=Accelerator().device)
+        print(model(torch.ones(4)))
+        ```
     """
     return _offload_all(model, "cpu", execution_device, offload_buffers, preload_module_classes, state_dict, None)
 
@@ -154,7 +209,16 @@ def disk_offload(
     offload_buffers: bool = False,
     preload_module_classes: ClassNames = None,
 ) -> nn.Module:
-    """Like `cpu_offload`, with the weights in a folder. A model on the meta device gets those that are there."""
+    """Keep the weights in a folder, and bring each module's to the device for its forward only.
+
+    Args:
+        model: The model, which is changed in place. One on the meta device gets the weights that the folder holds.
+        offload_dir: The folder. It is created if it does not exist.
+        execution_device: The device on which the forward runs. Default: where the model is now.
+        offload_buffers: Offload the buffers too. By default they stay on the device.
+        preload_module_classes: Names of classes whose submodules' weights are all loaded together, for the whole of
+            their forward.
+    """
     return _offload_all(model, DISK, execution_device, offload_buffers, preload_module_classes, None, offload_dir)
 
 
@@ -200,9 +264,9 @@ def _finish(
 def _guarded_move(model: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
     targets = [each for each in (*args[:1], kwargs.get("device")) if each is not None]
     if method != "to" or any(not isinstance(each, torch.dtype) for each in targets):
-        cure = "Leave it where it is, or call remove_hook_from_submodules(model) first."
+        fix = "Leave it where it is, or call remove_hook_from_submodules(model) first."
         if is_offloaded(model):
-            raise UsageError(f"A model with offloaded weights cannot be moved. {cure}")
+            raise UsageError(f"A model with offloaded weights cannot be moved. {fix}")
         if any(isinstance(hook, AlignDevicesHook) for module in model.modules() for hook in hooks_of(module)):
-            warn(f"This model's hooks go on sending its inputs to the devices of its device_map. {cure}")
+            warn(f"This model's hooks go on sending its inputs to the devices of its device_map. {fix}")
     return getattr(type(model), method)(model, *args, **kwargs)

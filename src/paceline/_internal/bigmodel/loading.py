@@ -52,16 +52,19 @@ def load_checkpoint_in_model(
     Files, names and shapes are checked before the model is touched.
 
     Args:
+        model: The model, which may be on the meta device.
         checkpoint: A safetensors or torch file, the index of a sharded checkpoint, or a folder with one of those.
-        offload_folder: For tensors on "disk" that cannot be used from the checkpoint as they are.
-        dtype: For floating-point tensors. Default: the dtypes that the model has.
+        device_map: Says where each tensor goes. Default: where it is, and the CPU for one on the meta device.
+        offload_folder: A folder for tensors on "disk" that cannot be used from the checkpoint as they are.
+        dtype: The dtype of floating-point tensors. Default: the dtypes that the model has.
         offload_state_dict: Asks that no shard be held in RAM beside the model. Mapped files ensure that either way.
         offload_buffers: Leave the buffers of modules on "disk" there too.
         keep_in_fp32_modules: Names, or parts of names, of modules that are exempt from `dtype`.
         offload_8bit_bnb: Allow 8-bit weights on "disk".
         strict: Missing and unexpected keys are errors, not warnings.
-        full_state_dict: For a model of DTensors: the checkpoint holds whole tensors, not this process's shards.
-        broadcast_from_rank0: Only the first process reads the checkpoint, and sends it to the others.
+        full_state_dict: For a model of DTensors, says that the checkpoint holds whole tensors and not this rank's
+            shards.
+        broadcast_from_rank0: Only rank 0 reads the checkpoint, and sends it to the others.
     """
     loader = WeightsLoader(model, offload_folder, dtype, offload_buffers, keep_in_fp32_modules or (), strict)
     if not offload_8bit_bnb and device_map is not None:
@@ -102,7 +105,7 @@ class WeightsLoader:
                 raise SettingError("A device_map cannot place a sharded or a broadcast model. Leave it out.")
             if broadcast and not full_state_dict:
                 raise SettingError("Only whole tensors can be broadcast. Leave out full_state_dict=False.")
-            self._load_across_processes(location, full_state_dict, broadcast)
+            self._load_across_ranks(location, full_state_dict, broadcast)
             return {}
         checkpoint = Checkpoint(location)
         matches = self._match(checkpoint)
@@ -226,7 +229,7 @@ class WeightsLoader:
         remember_values(first.tensor, data)
         return entry
 
-    def _load_across_processes(self, location: PathLike, full_state_dict: bool, broadcast: bool) -> None:
+    def _load_across_ranks(self, location: PathLike, full_state_dict: bool, broadcast: bool) -> None:
         here = process.current()
         saved: dict[str, Tensor] = {}
         failure = None
@@ -235,7 +238,7 @@ class WeightsLoader:
                 checkpoint = Checkpoint(location)
                 saved = {group[0].name: checkpoint[key] for key, group in self._match(checkpoint)}
             if full_state_dict and any(is_dtensor(each) for each in saved.values()):
-                failure = f"{location} holds one process's shards. Pass full_state_dict=False."
+                failure = f"{location} holds one rank's shards. Pass full_state_dict=False."
         except (WeightsError, OSError) as error:
             failure = str(error)
         outcomes = here.world.all_gather_object("load_checkpoint_in_model", (failure, list(saved)))

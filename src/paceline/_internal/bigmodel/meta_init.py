@@ -23,14 +23,32 @@ _innermost: ContextVar[object] = ContextVar("init_on_device", default=None)
 
 @contextmanager
 def init_empty_weights(include_buffers: bool | None = None) -> Iterator[None]:
-    """Modules built in this block get their parameters on the meta device. Ties between them are kept."""
+    """Modules built in this block get their parameters on the meta device. Ties between them are kept.
+
+    Args:
+        include_buffers: Put buffers, and every other new tensor, on the meta device too.
+
+    Example:
+        ```python
+        import torch
+        from paceline import init_empty_weights
+
+        with init_empty_weights():
+            model = torch.nn.Linear(100_000, 100_000)  # It takes no memory.
+        ```
+    """
     with init_on_device(META, include_buffers):
         yield
 
 
 @contextmanager
 def init_on_device(device: Device, include_buffers: bool | None = None) -> Iterator[None]:
-    """Modules built in this block get their parameters on `device`, and with `include_buffers` all new tensors."""
+    """Modules built in this block get their parameters on a given device.
+
+    Args:
+        device: That device.
+        include_buffers: Put buffers, and every other new tensor, there too.
+    """
     target, replacements = as_device(device), Replacements()
 
     def relocate(module: nn.Module, name: str, tensor: Tensor | None) -> Any:

@@ -52,7 +52,14 @@ def store(weight: Tensor, name: str, folder: PathLike) -> Tensor:
 def offload_weight(
     weight: Tensor, weight_name: str, offload_folder: PathLike, index: Index | None = None
 ) -> Index | None:
-    """Write a tensor into the folder, and enter it in `index`, which is returned."""
+    """Write one tensor into an offload folder.
+
+    Args:
+        weight: The tensor.
+        weight_name: Its name, which with `.dat` is also the file's.
+        offload_folder: The offload folder.
+        index: A dict that gets an entry for the tensor, and is returned.
+    """
     store(weight, weight_name, offload_folder)
     if index is not None:
         index[weight_name] = describe(weight)
@@ -60,12 +67,22 @@ def offload_weight(
 
 
 def load_offloaded_weight(weight_file: PathLike, weight_info: Mapping[str, Any]) -> Tensor:
-    """Map a file that `offload_weight` wrote. `weight_info` is its entry in the index."""
+    """Map a file that `offload_weight` wrote.
+
+    Args:
+        weight_file: The file's path.
+        weight_info: Its entry in the index.
+    """
     return map_raw(weight_file, as_dtype(weight_info["dtype"]), weight_info["shape"])
 
 
 def save_offload_index(index: Index | None, offload_folder: PathLike) -> None:
-    """Add entries to the folder's index."""
+    """Add entries to the folder's index.
+
+    Args:
+        index: The entries, as `offload_weight` made them.
+        offload_folder: The offload folder.
+    """
     if not index:
         return
     path = Path(offload_folder) / _INDEX_NAME
@@ -90,7 +107,12 @@ def read_index(folder: PathLike) -> Index:
 
 
 def offload_state_dict(save_dir: PathLike, state_dict: Mapping[str, Tensor]) -> None:
-    """Write tensors, and their index, into a folder."""
+    """Write tensors, and their index, into a folder.
+
+    Args:
+        save_dir: The folder. It is created if it does not exist.
+        state_dict: The tensors, by name.
+    """
     index: Index = {}
     Path(save_dir).mkdir(parents=True, exist_ok=True)
     for name, tensor in state_dict.items():
@@ -99,7 +121,13 @@ def offload_state_dict(save_dir: PathLike, state_dict: Mapping[str, Tensor]) -> 
 
 
 def load_offloaded_weights(model: nn.Module, index: Index | None, offload_folder: PathLike) -> None:
-    """Read the index's tensors into the model, on the CPU. The folder can be deleted afterwards."""
+    """Read the index's tensors into the model, on the CPU. The folder can be deleted afterwards.
+
+    Args:
+        model: The model.
+        index: The index that `offload_weight` filled.
+        offload_folder: The offload folder.
+    """
     for name, tensor in OffloadedWeightsLoader(save_folder=offload_folder, index=index or {}).items():
         set_module_tensor_to_device(model, name, "cpu", tensor.clone())
 
@@ -107,7 +135,12 @@ def load_offloaded_weights(model: nn.Module, index: Index | None, offload_folder
 def extract_submodules_state_dict(
     state_dict: Mapping[str, Tensor], submodule_names: Iterable[str]
 ) -> dict[str, Tensor]:
-    """The entries that belong to the named submodules."""
+    """The entries that belong to the named submodules.
+
+    Args:
+        state_dict: The whole model's state dict.
+        submodule_names: The full names of the submodules.
+    """
     prefixes = tuple(f"{name}." if name else "" for name in submodule_names)
     return {key: value for key, value in state_dict.items() if f"{key}.".startswith(prefixes)}
 
@@ -116,7 +149,9 @@ class OffloadedWeightsLoader(Mapping[str, Tensor]):
     """Tensors by name, from a state dict or else mapped from the files that an index names.
 
     Args:
-        index: Default: that of `save_folder`.
+        state_dict: Tensors that are in memory. They take precedence over those in files.
+        save_folder: The offload folder.
+        index: Says in which file each tensor is. Default: the index in `save_folder`.
         device: Where tensors from files are put. Default: they stay mapped.
     """
 
@@ -140,7 +175,11 @@ class OffloadedWeightsLoader(Mapping[str, Tensor]):
         self._mapped: dict[str, Tensor] = {}
 
     def stored(self, key: str) -> Tensor:
-        """The tensor as it lies, neither converted nor moved."""
+        """The tensor as it lies, neither converted nor moved.
+
+        Args:
+            key: The tensor's name.
+        """
         if key in self.state_dict:
             return self.state_dict[key]
         if key not in self._mapped:
@@ -164,7 +203,11 @@ class OffloadedWeightsLoader(Mapping[str, Tensor]):
         return len({*self.state_dict, *self.index})
 
     def origin(self, key: str) -> str:
-        """Where a tensor comes from, for messages."""
+        """Where a tensor comes from, for messages.
+
+        Args:
+            key: The tensor's name.
+        """
         if key in self.state_dict:
             return "state_dict"
         return str(_checkpoint_of(self.index[key]) or _file_of(key, self.save_folder))
@@ -184,7 +227,12 @@ class OffloadedWeightsLoader(Mapping[str, Tensor]):
 
 
 class PrefixedDataset(Mapping[str, Tensor]):
-    """The entries of `dataset` that start with `prefix`, under the rest of their names."""
+    """The entries of `dataset` that start with `prefix`, under the rest of their names.
+
+    Args:
+        dataset: Tensors by name.
+        prefix: The start of the names, with its dot, such as `encoder.`.
+    """
 
     def __init__(self, dataset: Mapping[str, Tensor], prefix: str) -> None:
         self.dataset, self.prefix = dataset, prefix

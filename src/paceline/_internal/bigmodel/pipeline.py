@@ -1,4 +1,4 @@
-"""Pipelined inference: each process runs one stretch of the model, on successive chunks of a batch."""
+"""Pipelined inference: each rank runs one stretch of the model, on successive chunks of a batch."""
 
 from __future__ import annotations
 
@@ -29,17 +29,18 @@ def prepare_pippy(
     num_chunks: int | None = None,
     gather_output: bool | None = False,
 ) -> nn.Module:
-    """Make a model's forward a pipeline over all processes, for inference. Every process must call it.
+    """Make a model's forward a pipeline over all ranks, for inference. Every rank must call it.
 
-    Only the first process's inputs count. The last process returns the output, and the others None.
+    Only the first rank's inputs count. The last rank returns the output, and the others None.
 
     Args:
+        model: The whole model, with its weights.
         split_points: The names of the modules that begin the second and later stages. "auto" balances the weights.
         no_split_module_classes: Classes inside which "auto" does not cut. Default: the model's `_no_split_modules`.
         example_args: The inputs for one chunk. The first dimension of every tensor is the batch.
-        example_kwargs: Likewise.
-        num_chunks: How many chunks are in flight together. Default: one for each process.
-        gather_output: Every process returns the output.
+        example_kwargs: The keyword inputs for one chunk.
+        num_chunks: How many chunks are in flight together. Default: one for each rank.
+        gather_output: Every rank returns the output.
     """
     if is_offloaded(model) or any(each.is_meta for each in model.parameters()) or "hf_split_points" in vars(model):
         raise UsageError("A pipeline needs a plain model with its weights. Load it anew, without a device_map.")
@@ -126,7 +127,7 @@ class _Pipeline:
         return unflatten(outputs, built.output_form)
 
     def _agree(self, tensors: list[Tensor], form: Sequence[Any]) -> tuple[_Built, int]:
-        """All processes learn the first one's batch size, and trace the model again if the inputs' form is new."""
+        """All ranks learn the first one's batch size, and trace the model again if the inputs' form is new."""
         world = self.process.world
         news: Any = None
         if world.rank == 0:
@@ -166,9 +167,9 @@ def _rows(tensor: Tensor, start: int, count: int) -> Tensor:
     return tensor[torch.arange(start, start + count, device=tensor.device).clamp(max=len(tensor) - 1)]
 
 
-def _checked(split_points: list[str], model: nn.Module, processes: int) -> list[str]:
-    if len(split_points) != processes - 1:
-        raise SettingError(f"{processes} processes need {processes - 1} split_points, not {len(split_points)}.")
+def _checked(split_points: list[str], model: nn.Module, ranks: int) -> list[str]:
+    if len(split_points) != ranks - 1:
+        raise SettingError(f"{ranks} ranks need {ranks - 1} split_points, not {len(split_points)}.")
     modules = dict(model.named_modules(remove_duplicate=False))
     for name in split_points:
         if name not in modules:

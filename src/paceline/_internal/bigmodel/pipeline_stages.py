@@ -91,22 +91,22 @@ class Trace:
                 used.setdefault(layer, set()).update(weights)
         if len(used) < stages:
             raise SettingError(
-                f"The model has {len(used)} layers with weights, too few for {stages} processes. "
+                f"The model has {len(used)} layers with weights, too few for {stages} ranks. "
                 "Start fewer, or shorten no_split_module_classes."
             )
         before = [0, *itertools.accumulate(sum(self._state[n].nbytes for n in each) for each in used.values())]
         cuts = [0]
         for stage in range(1, stages):
             choices = range(cuts[-1] + 1, len(used) - (stages - stage) + 1)
-            share = before[cuts[-1]] + (before[-1] - before[cuts[-1]]) / (stages - stage + 1)
-            cuts.append(min((abs(before[choice] - share), choice) for choice in choices)[1])
+            target = before[cuts[-1]] + (before[-1] - before[cuts[-1]]) / (stages - stage + 1)
+            cuts.append(min((abs(before[choice] - target), choice) for choice in choices)[1])
         return [list(used)[cut] for cut in cuts[1:]]
 
     def stage(self, cuts: Sequence[str], index: int, device: torch.device, moved: WeakIdKeyDictionary) -> Stage:
         """One stage, with its weights on the device. `moved` keeps those copies for other traces of the model."""
         stage_of = self._stage_numbers(cuts)
         edges = [self._inputs, *(self._crossing(stage_of, each + 1) for each in range(len(cuts))), self._outputs]
-        outlines = [[_outline(node) for node in edge] for edge in edges]  # All, so that every process raises alike.
+        outlines = [[_outline(node) for node in edge] for edge in edges]  # All, so that every rank raises alike.
         inputs, outputs = edges[index], edges[index + 1]
         graph, attributes = fx.Graph(), dict[str, Any]()
         known = {node: graph.placeholder(node.name) for node in inputs}

@@ -42,7 +42,9 @@ class BnbQuantizationConfig:
     """How `load_and_quantize_model` quantises.
 
     Args:
+        load_in_8bit: Store the weights in 8 bits. Set either this or `load_in_4bit`.
         llm_int8_threshold: With 8 bits, input features beyond this size are multiplied in 16 bits.
+        load_in_4bit: Store the weights in 4 bits.
         bnb_4bit_quant_type: fp4 or nf4.
         bnb_4bit_use_double_quant: Quantise the scales too, which saves 0.4 bits for each weight.
         bnb_4bit_compute_dtype: fp32, fp16, bf16 or a torch dtype.
@@ -96,10 +98,16 @@ def load_and_quantize_model(
     """Quantise a model's linear layers in place, one at a time, and dispatch it.
 
     Args:
-        model: With its weights, or on the meta device if `weights_location` is given.
+        model: The model with its weights, or on the meta device if `weights_location` is given.
+        bnb_quantization_config: How to quantise.
         weights_location: A checkpoint, quantised already or not. See `load_checkpoint_in_model`.
-        device_map: As for `load_checkpoint_and_dispatch`. Default: this process's device.
+        device_map: As for `load_checkpoint_and_dispatch`. Default: this rank's device.
+        no_split_module_classes: Names of classes that must stay whole on one device, such as blocks with a residual
+            connection.
+        max_memory: The bytes that weights may take on each device, as numbers or as text such as "10GB". Default: what
+            is free.
         offload_folder: For the quantised layers that go to "disk".
+        offload_state_dict: Asks that no shard be held in RAM beside the model. Mapped files ensure that either way.
     """
     config, bnb = bnb_quantization_config, require("bitsandbytes", "Quantisation")
     if is_offloaded(model) or any(is_quantized(each) for each in model.parameters()):
@@ -142,12 +150,20 @@ def load_and_quantize_model(
 
 
 def has_4bit_bnb_layers(model: nn.Module) -> bool:
-    """Whether the model has a 4-bit layer."""
+    """Whether the model has a 4-bit layer.
+
+    Args:
+        model: The model.
+    """
     return any(type(each).__name__ == "Params4bit" for each in model.parameters())
 
 
 def get_keys_to_not_convert(model: nn.Module) -> list[str]:
-    """The modules that keep their precision by default: those with tied weights, and the output head."""
+    """The modules that keep their precision by default: those with tied weights, and the output head.
+
+    Args:
+        model: The model.
+    """
     names = [name.rpartition(".")[0] for group in find_tied_parameters(model) for name in group]
     is_headless = hasattr(model, "base_model_prefix") and not hasattr(model, str(model.base_model_prefix))
     head = getattr(model, "get_output_embeddings", lambda: None)()

@@ -34,7 +34,11 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([KMGT]I?)?(B)\s*", re.IGNORECASE)
 
 
 def convert_file_size_to_int(size: int | float | str) -> int:
-    """Bytes, from a number or from text such as `5GB` or `1.5GiB`. As in `8Gb`, a small b after K to T means bits."""
+    """A size as a number of bytes.
+
+    Args:
+        size: A number, or text such as `5GB` or `1.5GiB`. A small b, as in `8Gb`, means bits.
+    """
     match = _SIZE.fullmatch(size) if isinstance(size, str) else None
     if match:
         number, unit, letter = match[1], (match[2] or "").upper(), match[3]
@@ -48,7 +52,11 @@ def convert_file_size_to_int(size: int | float | str) -> int:
 
 
 def dtype_byte_size(dtype: DtypeLike) -> float:
-    """The bytes of one element."""
+    """The bytes of one element.
+
+    Args:
+        dtype: A torch dtype, its name, or a `CustomDtype`.
+    """
     if isinstance(dtype, CustomDtype):
         return _CUSTOM_SIZES[dtype.value]
     if isinstance(dtype, str) and dtype in _CUSTOM_SIZES:
@@ -79,7 +87,14 @@ class Scale:
 def compute_module_sizes(
     model: nn.Module, dtype: DtypeLike | None = None, special_dtypes: SpecialDtypes = None, buffers_only: bool = False
 ) -> dict[str, int]:
-    """The bytes of every module and tensor, by name. A tied tensor counts under its first name only."""
+    """The bytes of every module and tensor, by name. A tied tensor counts under its first name only.
+
+    Args:
+        model: The model.
+        dtype: Count floating-point tensors as if they had this dtype.
+        special_dtypes: Other dtypes for single tensors, by the tensor's name.
+        buffers_only: Count the buffers, and no parameters.
+    """
     scale, sizes = Scale(dtype, special_dtypes), defaultdict[str, int](int)
     for name, tensor in model.named_buffers() if buffers_only else named_module_tensors(model, recurse=True):
         size, parts = scale(name, tensor), name.split(".")
@@ -91,14 +106,27 @@ def compute_module_sizes(
 def compute_module_total_buffer_size(
     model: nn.Module, dtype: DtypeLike | None = None, special_dtypes: SpecialDtypes = None
 ) -> int:
-    """The bytes of all buffers."""
+    """The bytes of all buffers.
+
+    Args:
+        model: The model.
+        dtype: Count floating-point tensors as if they had this dtype.
+        special_dtypes: Other dtypes for single tensors, by the tensor's name.
+    """
     return compute_module_sizes(model, dtype, special_dtypes, buffers_only=True)[""]
 
 
 def get_max_layer_size(
     modules: Iterable[tuple[str, Any]], module_sizes: Mapping[str, int], no_split_module_classes: ClassNames
 ) -> tuple[int, list[str]]:
-    """The size of the largest layer, and the names of all that large. A layer is a module that cannot be split."""
+    """The size of the largest layer, and the names of all that large. A layer is a module that cannot be split.
+
+    Args:
+        modules: Pairs of a name and a module or tensor.
+        module_sizes: What `compute_module_sizes` returned.
+        no_split_module_classes: Names of classes that must stay whole on one device, such as blocks with a residual
+            connection.
+    """
 
     def layers(named: Iterable[tuple[str, Any]]) -> Iterator[str]:
         for name, each in named:
@@ -114,7 +142,11 @@ def get_max_layer_size(
 
 
 def calculate_maximum_sizes(model: nn.Module) -> tuple[int, tuple[int, list[str]]]:
-    """The model's size, and `get_max_layer_size` of it."""
+    """The model's size in bytes, and what `get_max_layer_size` returns for it.
+
+    Args:
+        model: The model.
+    """
     sizes = compute_module_sizes(model)
     parts = [*model.named_parameters(recurse=False), *model.named_children(), *model.named_buffers(recurse=False)]
     return sizes[""], get_max_layer_size(parts, sizes, no_split_modules(model))

@@ -111,7 +111,7 @@ def bare(tensor: Tensor) -> Tensor:
 
 
 def like(old: Tensor, data: Tensor) -> Tensor:
-    """`data` in the role of `old`: with its class, its attributes and its wish for a gradient."""
+    """`data` in the role of `old`: with its class, its attributes and its `requires_grad`."""
     if not isinstance(old, nn.Parameter):
         return data
     requires_grad = old.requires_grad and (data.is_floating_point() or data.is_complex())
@@ -153,7 +153,14 @@ class Replacements:
 def named_module_tensors(
     module: nn.Module, include_buffers: bool = True, recurse: bool = False, remove_non_persistent: bool = False
 ) -> Iterator[tuple[str, Tensor]]:
-    """A module's parameters, then its buffers."""
+    """A module's parameters, then its buffers.
+
+    Args:
+        module: The module.
+        include_buffers: With False, only the parameters are given.
+        recurse: Include the submodules.
+        remove_non_persistent: Leave out the buffers that no state dict holds.
+    """
     yield from module.named_parameters(recurse=recurse)
     if include_buffers:
         left_out = get_non_persistent_buffers(module, recurse, fqns=True) if remove_non_persistent else set()
@@ -161,7 +168,13 @@ def named_module_tensors(
 
 
 def get_non_persistent_buffers(module: nn.Module, recurse: bool = False, fqns: bool = False) -> set[str]:
-    """The names of the buffers that no state dict holds. With `fqns` they include the path to their module."""
+    """The names of the buffers that no state dict holds.
+
+    Args:
+        module: The module.
+        recurse: Include the submodules.
+        fqns: Give each name with the path to its module.
+    """
     return {slot.name if fqns else slot.key for slot in slots(module, recurse) if not slot.is_persistent}
 
 
@@ -179,9 +192,15 @@ def set_module_tensor_to_device(
     """Put a parameter or buffer on a device, with new values if `value` is given.
 
     Args:
+        module: The module.
+        tensor_name: The tensor's name in the module, such as `linear.weight`.
+        device: Where it goes.
+        value: Its new values. A tensor on the meta device needs them.
         dtype: For floating-point values. Default: the dtype of the tensor that is replaced.
         fp16_statistics: The row scales of an 8-bit weight.
-        tied_params_map: By `data_ptr()` and device, copies that are used in place of new ones, and receive new ones.
+        tied_params_map: Copies that exist already, by `data_ptr()` and device. One is reused if it fits, and a new one
+            is entered.
+        non_blocking: Passed on to torch's `to`.
         clear_cache: Give the accelerator's memory back, if this frees some.
     """
     slot, target = find_slot(module, tensor_name), as_device(device)
@@ -230,13 +249,23 @@ def as_dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def find_tied_parameters(model: nn.Module, **kwargs: Any) -> list[list[str]]:
-    """The names of each parameter that has several."""
+    """The names of each parameter that has several.
+
+    Args:
+        model: The model.
+        **kwargs: Older callers pass some. They have no effect.
+    """
     groups = tied_groups(slot for slot in slots(model) if not slot.is_buffer)
     return [sorted(slot.name for slot in group) for group in groups if len(group) > 1]
 
 
 def retie_parameters(model: nn.Module, tied_params: Iterable[Iterable[str]]) -> None:
-    """Make each group of names hold one parameter again: the first of them that has values."""
+    """Make each group of names hold one parameter again: the first of them that has values.
+
+    Args:
+        model: The model.
+        tied_params: Groups of names, as `find_tied_parameters` returns them.
+    """
     for names in tied_params:
         group = [find_slot(model, name) for name in names]
         for slot in group:
@@ -244,7 +273,11 @@ def retie_parameters(model: nn.Module, tied_params: Iterable[Iterable[str]]) -> 
 
 
 def check_tied_parameters_in_config(model: nn.Module) -> bool:
-    """Whether a transformers model's configuration asks for tied weights."""
+    """Whether a transformers model's configuration asks for tied weights.
+
+    Args:
+        model: The model.
+    """
     config = getattr(model, "config", None)
     has_head = getattr(model, "get_output_embeddings", lambda: None)() is not None
     return bool(
@@ -253,6 +286,10 @@ def check_tied_parameters_in_config(model: nn.Module) -> bool:
 
 
 def id_tensor_storage(tensor: Tensor) -> tuple[torch.device, int, int]:
-    """A key that tensors have in common when they share their storage."""
+    """A key that tensors have in common when they share their storage.
+
+    Args:
+        tensor: The tensor.
+    """
     storage = tensor.untyped_storage()
     return tensor.device, storage.data_ptr(), storage.nbytes()

@@ -25,7 +25,7 @@ from paceline._internal.bigmodel.tensors import ClassNames, Slot, children, is_n
 from paceline._internal.core.errors import SettingError, suggestion
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-_SHARE_OF_A_LONE_GPU = 0.9  # The rest is for activations.
+_FRACTION_OF_A_LONE_GPU = 0.9  # The rest is for activations.
 _Key = int | str
 
 
@@ -144,17 +144,28 @@ def infer_auto_device_map(
     offload_buffers: bool = False,
     fallback_allocation: bool = False,
 ) -> dict[str, int | str]:
-    """A device map that fills the GPUs, then the CPU, then the disk. The model may be on the meta device.
+    """Work out a device map that fills the GPUs, then the CPU, then the disk.
 
     Args:
-        max_memory: Bytes, or text such as "10GB", by device. Default: what is free.
+        model: The model, which may be on the meta device.
+        max_memory: The bytes that weights may take on each device, as numbers or as text such as "10GB". Default: what
+            is free.
         no_split_module_classes: Names of classes that stay on one device, such as blocks with a residual connection.
-        dtype: Count floating-point tensors as this.
-        special_dtypes: Exceptions to that, by the tensor's name.
+        dtype: Count floating-point tensors as if they had this dtype.
+        special_dtypes: Other dtypes for single tensors, by the tensor's name.
         verbose: Print each decision.
         clean_result: Give the whole model one entry if it is on one device.
         offload_buffers: The buffers of offloaded layers will be offloaded too.
         fallback_allocation: A device that is too small for the next layer takes later ones that fit.
+
+    Example:
+        ```python
+        import torch
+        from paceline import infer_auto_device_map
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(100, 100) for _ in range(3)))
+        print(infer_auto_device_map(model, max_memory={"cpu": "100KB"}))  # One layer fits, beside room for another.
+        ```
     """
     budget = get_max_memory(max_memory)
     planner = Planner(model, no_split_module_classes, Scale(dtype, special_dtypes), offload_buffers)
@@ -189,12 +200,19 @@ def get_balanced_memory(
     """A `max_memory` with which `infer_auto_device_map` loads the GPUs evenly, and offloads no more than it must.
 
     Args:
+        model: The model, which may be on the meta device.
+        max_memory: The bytes that weights may take on each device, as numbers or as text such as "10GB". Default: what
+            is free.
+        no_split_module_classes: Names of classes that must stay whole on one device, such as blocks with a residual
+            connection.
+        dtype: Count floating-point tensors as if they had this dtype.
+        special_dtypes: Other dtypes for single tensors, by the tensor's name.
         low_zero: Put as little as possible on the first GPU, which leaves it free for generating.
     """
     budget = get_max_memory(max_memory)
     gpus = [device for device, size in budget.items() if not is_host(device) and size > 0]
     if len(gpus) == 1 and max_memory is None:
-        budget[gpus[0]] = int(budget[gpus[0]] * _SHARE_OF_A_LONE_GPU)
+        budget[gpus[0]] = int(budget[gpus[0]] * _FRACTION_OF_A_LONE_GPU)
     if len(gpus) < 2:
         return budget
     planner = Planner(model, no_split_module_classes, Scale(dtype, special_dtypes))

@@ -20,7 +20,11 @@ _NAMED_DEVICES = ("mps", "cpu", DISK)
 
 
 def get_max_memory(max_memory: MaxMemory = None) -> Budget:
-    """Bytes by device, in the order in which devices are filled. Default: what is free now, within cgroup limits."""
+    """The bytes that each device may hold, in the order in which devices are filled.
+
+    Args:
+        max_memory: Numbers, or text such as "10GB", by device. Default: what is free now, within cgroup limits.
+    """
     if max_memory is None:
         return _free_memory()
     if not isinstance(max_memory, Mapping):

@@ -29,7 +29,12 @@ def lookup(device_map: DeviceMap, name: str) -> Device | None:
 
 
 def check_device_map(model: nn.Module, device_map: DeviceMap) -> None:
-    """Raise unless the map gives a device to every tensor of the model's state dict."""
+    """Raise unless the map gives a device to every tensor of the model's state dict.
+
+    Args:
+        model: The model.
+        device_map: A dict from the names of modules or tensors to a GPU's number, a device, "cpu" or "disk".
+    """
     if not isinstance(device_map, Mapping):
         raise SettingError(
             f"device_map is {device_map!r}, but here it must be a dict from module names to devices. "
@@ -47,7 +52,12 @@ def check_device_map(model: nn.Module, device_map: DeviceMap) -> None:
 
 
 def clean_device_map(device_map: dict[str, Any], module_name: str = "") -> dict[str, Any]:
-    """Merge, in place, the entries of each module under `module_name` that is wholly on one device."""
+    """Merge, in place, the entries of each module under `module_name` that is wholly on one device.
+
+    Args:
+        device_map: The map, which is changed and returned.
+        module_name: Only entries under this module are merged. Default: the whole model.
+    """
     devices: dict[str, set[Any]] = {}
     for name, device in device_map.items():
         for prefix in _prefixes(name):
@@ -67,7 +77,12 @@ def clean_device_map(device_map: dict[str, Any], module_name: str = "") -> dict[
 
 
 def check_tied_parameters_on_same_device(tied_params: Iterable[Iterable[str]], device_map: DeviceMap) -> None:
-    """Warn about each group of tied names that the map spreads over devices."""
+    """Warn about each group of tied names that the map spreads over devices.
+
+    Args:
+        tied_params: Groups of names, as `find_tied_parameters` returns them.
+        device_map: A dict from the names of modules or tensors to a GPU's number, a device, "cpu" or "disk".
+    """
     for names in tied_params:
         devices = {name: lookup(device_map, name) for name in names}
         if len(set(devices.values())) > 1:

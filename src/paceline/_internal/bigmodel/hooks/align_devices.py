@@ -49,16 +49,17 @@ class Scope(Protocol):
 
 
 class AlignDevicesHook(ModelHook):
-    """Runs a module on `execution_device`.
+    """Moves a module's inputs, and its offloaded weights, to the device on which it runs.
 
     Args:
+        execution_device: That device. With None the inputs stay where they are.
         offload: Between calls, keep the weights in `weights_map`, and meta tensors in the module.
         io_same_device: Return the output on the device of the input.
         weights_map: The offloaded tensors, by their names in the module. Default: the module's own, on the CPU.
         offload_buffers: Offload buffers too.
         place_submodules: Look after the tensors of submodules too.
         skip_keys: Keys of inputs and outputs that are not moved.
-        tied_params_map: See `set_module_tensor_to_device`.
+        tied_params_map: Copies of tied tensors that exist already. See `set_module_tensor_to_device`.
     """
 
     # `dispatch_model` sets these two. They are not pickled.
@@ -111,7 +112,11 @@ class AlignDevicesHook(ModelHook):
         return module
 
     def take_weights(self, module: nn.Module) -> None:
-        """Leave placeholders in the module for the tensors that `weights_map` has."""
+        """Leave placeholders in the module for the tensors that `weights_map` has.
+
+        Args:
+            module: The module.
+        """
         found = slots(module, self.place_submodules)
         # Mapped weights return as CPU tensors. Told of a meta device, PEFT would rewrite the checkpoint's files.
         is_ours = isinstance(getattr(self.weights_map, "dataset", None), OffloadedWeightsLoader)
@@ -161,14 +166,26 @@ class AlignDevicesHook(ModelHook):
     def load(
         self, module: nn.Module, user: object, device: Device | None, fetched: Mapping[int, Tensor] | None = None
     ) -> None:
-        """Put the weights in the module, until `unload` is called for the same user."""
+        """Put the weights in the module, until `unload` is called for the same user.
+
+        Args:
+            module: The module.
+            user: Stands for the thread or the block that needs the weights.
+            device: Where the weights go. None means the CPU.
+            fetched: Copies that are there already, by the `id` of their sources.
+        """
         with _swapping:
             if not self._displaced:
                 self._swap_in(module, device, fetched or {})
             self._users.add(user)
 
     def load_ready(self, user: object, swaps: list[tuple[Slot, Tensor, Tensor]]) -> None:
-        """`load`, from each slot's placeholder and ready-made weight. The caller holds the lock."""
+        """`load`, for weights that need no copy.
+
+        Args:
+            user: Stands for the thread or the block that needs the weights.
+            swaps: Each slot, with its placeholder and its weight.
+        """
         if not self._displaced:
             for slot, _, weight in swaps:
                 slot.put(weight)
@@ -176,6 +193,11 @@ class AlignDevicesHook(ModelHook):
         self._users.add(user)
 
     def unload(self, user: object) -> None:
+        """Put the placeholders back, unless another user still needs the weights.
+
+        Args:
+            user: Stands for the thread or the block that needs the weights.
+        """
         with _swapping:
             self._users.discard(user)
             if not self._users:
@@ -272,7 +294,11 @@ def offload_hook_of(module: nn.Module) -> AlignDevicesHook | None:
 
 
 def has_offloaded_params(module: nn.Module) -> bool:
-    """Whether this very module, not one inside it, has a hook that offloads its weights."""
+    """Whether this very module, not one inside it, has a hook that offloads its weights.
+
+    Args:
+        module: The module.
+    """
     return offload_hook_of(module) is not None
 
 
@@ -283,7 +309,12 @@ def is_offloaded(model: nn.Module) -> bool:
 
 @contextmanager
 def align_module_device(module: nn.Module, execution_device: Device | None = None) -> Iterator[None]:
-    """In this block the module's own weights are real, on `execution_device` or else where the module runs."""
+    """A block in which the module's own weights have their values, even if they are offloaded.
+
+    Args:
+        module: The module.
+        execution_device: Where the weights are during the block. Default: where the module runs.
+    """
     hook = offload_hook_of(module)
     with ExitStack() as stack:
         if hook is not None:
@@ -306,7 +337,11 @@ def _move_back(slot: Slot, original: Tensor) -> None:
 
 
 def get_state_dict_offloaded_model(model: nn.Module) -> dict[str, Any]:
-    """A state dict with values for the offloaded tensors. Those on disk stay mapped, and so take no RAM."""
+    """A state dict with values for the offloaded tensors. Those on disk stay mapped, and so take no RAM.
+
+    Args:
+        model: The model.
+    """
     state = model.state_dict()
     converted: dict[int, Tensor] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):

@@ -25,7 +25,16 @@ def attach_execution_device_hook(
     preload_module_classes: ClassNames = None,
     tied_params_map: TiedCopies | None = None,
 ) -> None:
-    """Give every module that has tensors in it, and no hook yet, one that moves its inputs to the device."""
+    """Give every module that has tensors in it, and no hook yet, one that moves its inputs to the device.
+
+    Args:
+        module: The module.
+        execution_device: The device on which the forward runs.
+        skip_keys: Keys of inputs and outputs that are never moved.
+        preload_module_classes: Names of classes whose submodules' weights are all loaded together, for the whole of
+            their forward.
+        tied_params_map: Copies of tied tensors that exist already. See `set_module_tensor_to_device`.
+    """
     whole = loads_as_a_whole(module, preload_module_classes)
     if not any(hooks_of(module)) and slots(module):
         hook = AlignDevicesHook(
@@ -50,8 +59,17 @@ def attach_align_device_hook(
     """Give an `AlignDevicesHook` to every module that has tensors of its own.
 
     Args:
-        weights_map: By full name, which starts with `module_name`.
-        preload_module_classes: Classes whose hook loads the weights of their submodules as well.
+        module: The module.
+        execution_device: The device on which the forward runs.
+        offload: Keep the weights in `weights_map` between calls, and meta tensors in the modules.
+        weights_map: The offloaded tensors by their full names, which start with `module_name`. Default: the modules'
+            own.
+        offload_buffers: Offload the buffers too. By default they stay on the device.
+        module_name: The name of `module` in the whole model.
+        skip_keys: Keys of inputs and outputs that are never moved.
+        preload_module_classes: Names of classes whose submodules' weights are all loaded together, for the whole of
+            their forward.
+        tied_params_map: Copies of tied tensors that exist already. See `set_module_tensor_to_device`.
     """
     seen: set[nn.Module] = set()
 
@@ -83,7 +101,20 @@ def attach_align_device_hook_on_blocks(
     preload_module_classes: ClassNames = None,
     tied_params_map: TiedCopies | None = None,
 ) -> None:
-    """Attach hooks block by block. `execution_device` and `offload` are each one value, or values by module name."""
+    """Attach device hooks to a model whose blocks run on different devices, or are offloaded.
+
+    Args:
+        module: The module.
+        execution_device: One device for all of it, or a dict from the names of blocks to their devices.
+        offload: Whether to offload all of it, or a dict that says so for each block.
+        weights_map: The offloaded tensors by their full names. Default: the modules' own.
+        offload_buffers: Offload the buffers too. By default they stay on the device.
+        module_name: The name of `module` in the whole model.
+        skip_keys: Keys of inputs and outputs that are never moved.
+        preload_module_classes: Names of classes whose submodules' weights are all loaded together, for the whole of
+            their forward.
+        tied_params_map: Copies of tied tensors that exist already. See `set_module_tensor_to_device`.
+    """
     named = [each for each in (execution_device, offload) if isinstance(each, Mapping)]
     blocks = {name for each in named for name in each} if named else {module_name}
 

@@ -18,7 +18,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ModelHook:
-    """Base of all hooks.
+    """The base class of all hooks. Override the methods that you need.
 
     Attributes:
         no_grad: Run the forward without recording gradients.
@@ -27,19 +27,38 @@ class ModelHook:
     no_grad = False
 
     def init_hook(self, module: nn.Module) -> nn.Module:
-        """Called when the hook is attached."""
+        """Called when the hook is attached. Returns the module.
+
+        Args:
+            module: The module.
+        """
         return module
 
     def pre_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Arguments:
-        """Called before each forward. Returns the arguments for it."""
+        """Called before each forward. Returns the arguments for it.
+
+        Args:
+            module: The module.
+            *args: The positional arguments of the call.
+            **kwargs: Its keyword arguments.
+        """
         return args, kwargs
 
     def post_forward(self, module: nn.Module, output: Any) -> Any:
-        """Called after each forward. Returns the output for the caller."""
+        """Called after each forward. Returns the output for the caller.
+
+        Args:
+            module: The module.
+            output: What the forward returned.
+        """
         return output
 
     def detach_hook(self, module: nn.Module) -> nn.Module:
-        """Called when the hook is removed."""
+        """Called when the hook is removed. Returns the module.
+
+        Args:
+            module: The module.
+        """
         return module
 
     def _give_way(self, module: nn.Module) -> None:
@@ -47,7 +66,11 @@ class ModelHook:
 
 
 class SequentialHook(ModelHook):
-    """Several hooks, each called in turn."""
+    """Several hooks, each called in turn.
+
+    Args:
+        *hooks: The hooks, in the order in which they are called.
+    """
 
     def __init__(self, *hooks: ModelHook) -> None:
         self.hooks = hooks
@@ -94,7 +117,25 @@ def hooks_of(module: nn.Module) -> Iterator[ModelHook]:
 
 
 def add_hook_to_module(module: nn.Module, hook: ModelHook, append: bool = False) -> nn.Module:
-    """Attach a hook, in place of the module's present one, or with `append` after it."""
+    """Attach a hook to a module, and return the module.
+
+    Args:
+        module: The module.
+        hook: The hook.
+        append: Keep the module's present hook, and run this one after it. By default it is replaced.
+
+    Example:
+        ```python
+        import torch
+        from paceline.hooks import ModelHook, add_hook_to_module
+
+        class Negate(ModelHook):
+            def post_forward(self, module, output):
+                return -output
+
+        print(add_hook_to_module(torch.nn.ReLU(), Negate())(torch.ones(2)))
+        ```
+    """
     if not append:
         for old in hooks_of(module):
             if isinstance(old, ModelHook):
@@ -118,7 +159,12 @@ def connect(module: nn.Module, hook: ModelHook) -> None:
 
 
 def remove_hook_from_module(module: nn.Module, recurse: bool = False) -> nn.Module:
-    """Detach the module's hook, if it has one. Offloaded weights come back."""
+    """Detach the module's hook, if it has one. Offloaded weights come back.
+
+    Args:
+        module: The module.
+        recurse: Detach the hooks of its submodules too.
+    """
     state = vars(module)
     if "_hf_hook" in state:
         state["_hf_hook"].detach_hook(module)
@@ -141,7 +187,11 @@ def remove_hook_from_module(module: nn.Module, recurse: bool = False) -> nn.Modu
 
 
 def remove_hook_from_submodules(module: nn.Module) -> None:
-    """Detach the hooks of a module and of everything in it."""
+    """Detach the hooks of a module and of everything in it.
+
+    Args:
+        module: The module.
+    """
     remove_hook_from_module(module, recurse=True)
 
 

@@ -15,7 +15,12 @@ from paceline._internal.runtime.memory import clear_device_cache
 
 
 class CpuOffload(ModelHook):
-    """Moves a model to `execution_device` when it is called, and first sends the previous model back to the CPU."""
+    """Moves a model to `execution_device` when it is called, and first sends the previous model back to the CPU.
+
+    Args:
+        execution_device: The device on which the forward runs. Default: this node's accelerator.
+        prev_module_hook: The handle of the previous model.
+    """
 
     def __init__(
         self, execution_device: Device | None = None, prev_module_hook: UserCpuOffloadHook | None = None
@@ -38,7 +43,12 @@ class CpuOffload(ModelHook):
 
 
 class UserCpuOffloadHook:
-    """The handle that `cpu_offload_with_hook` returns."""
+    """The handle that `cpu_offload_with_hook` returns.
+
+    Args:
+        model: The model.
+        hook: Its `CpuOffload` hook.
+    """
 
     def __init__(self, model: nn.Module, hook: ModelHook) -> None:
         self.model, self.hook = model, hook
@@ -58,7 +68,8 @@ def cpu_offload_with_hook(
     """Keep a model on the CPU until it is called. It then stays on the device until its handle offloads it.
 
     Args:
-        execution_device: Default: this machine's accelerator.
+        model: The model. It is returned together with its handle.
+        execution_device: The device on which the forward runs. Default: this node's accelerator.
         prev_module_hook: The handle of a model that is offloaded whenever this one is called.
     """
     hook = CpuOffload(execution_device, prev_module_hook)

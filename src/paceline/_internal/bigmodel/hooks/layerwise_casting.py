@@ -25,7 +25,13 @@ _CAST_LAYERS = (
 
 
 class LayerwiseCastingHook(ModelHook):
-    """Keeps a module in `storage_dtype`, and in `compute_dtype` during its forward."""
+    """Keeps a module in `storage_dtype`, and in `compute_dtype` during its forward.
+
+    Args:
+        storage_dtype: The dtype in which the weights are kept between calls.
+        compute_dtype: The dtype that they have during the forward.
+        non_blocking: Passed on to torch's `to`.
+    """
 
     _is_stateful = False
 
@@ -59,8 +65,12 @@ def attach_layerwise_casting_hooks(
     A layer whose weight is tied to one that is not cast, such as an embedding, is left alone too.
 
     Args:
+        module: The module.
+        storage_dtype: The dtype in which the weights are kept between calls.
+        compute_dtype: The dtype that they have during the forward.
         skip_modules_pattern: Regular expressions. Modules in whose names one is found are left alone.
         skip_modules_classes: Instances of these are left alone.
+        non_blocking: Passed on to torch's `to`.
     """
     patterns = [skip_modules_pattern] if isinstance(skip_modules_pattern, str) else skip_modules_pattern or ()
     chosen: dict[nn.Module, None] = {}
