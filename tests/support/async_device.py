@@ -23,7 +23,8 @@ class Event:
         return self.stream.done >= self.position
 
     def synchronize(self):
-        self.stream.device.note_wait()
+        if not self.query():
+            self.stream.device.note_wait()
         self.stream.run_until(self.position)
 
 

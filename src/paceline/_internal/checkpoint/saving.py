@@ -36,13 +36,17 @@ class Contents:
     finished: dict[str, bytes] = field(default_factory=dict)
     plans: dict[str, Any] = field(default_factory=dict)
     parts: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    stager: Stager | None = None
 
     def detach(self, snapshots: Stager) -> None:
         """Stop sharing memory with the run."""
         self.states, self.parts = snapshots.take((self.states, self.parts))
+        self.stager = snapshots
 
     def write(self, transaction: Transaction, group: Group, afterwards: Callable[[], None]) -> None:
         with transaction.discarded_on_error():
+            if self.stager is not None:
+                transaction.run(group, "copy", self.stager.wait)
             for folder, plan in self.plans.items():
                 path, parts = transaction.staged / folder, self.parts[folder]
                 transaction.run(group, "shards", lambda: dcp.write(path, plan, parts, group))  # noqa: B023

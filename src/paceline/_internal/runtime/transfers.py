@@ -116,8 +116,7 @@ class Link:
             # That allocator keeps what it has, so a host that is far ahead of the device must not keep it growing.
             while self._snapshots and (self._snapshot_bytes > _MOST_SNAPSHOT_BYTES or self._snapshots[0][0].query()):
                 oldest, size = self._snapshots.popleft()
-                if not oldest.query():
-                    oldest.synchronize()
+                oldest.synchronize()
                 self._snapshot_bytes -= size
             self._snapshots.append((copied, target.nbytes))
             self._snapshot_bytes += target.nbytes
