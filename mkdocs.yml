@@ -32,7 +32,7 @@ hooks: [tools/front_page.py]
 nav:
   - index.md
   - Starting: [examples.md, migration.md, compatibility.md]
-  - Training: [training.md, same-result.md, data.md, evaluation.md, trainer.md]
+  - Training: [training.md, same-result.md, data.md, evaluation.md, callbacks.md, trainer.md]
   - Saving: [checkpoints.md, checkpoint-format.md, tracking.md]
   - Large models: [big-models.md, quantization.md, strategies.md, sharding.md, deepspeed.md]
   - Speed: [performance.md, compilation.md, fp8.md, tools.md]

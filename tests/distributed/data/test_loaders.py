@@ -107,7 +107,7 @@ def test_dispatching_carries_any_batch_that_the_plain_loader_yields():
 
 
 @cases.on(2)
-def test_a_failure_while_dispatching_reaches_every_process():
+def test_a_failure_while_dispatching_reaches_every_rank():
     accelerator = Accelerator()
     loader = accelerator.prepare(DataLoader(Stream(range(9)), 2, collate_fn=lambda rows: [1 / (r - 5) for r in rows]))
     with pytest.raises(ZeroDivisionError if accelerator.is_main_process else CollectiveError, match="by zero"):
@@ -151,7 +151,7 @@ def test_loaders_that_are_already_sharded_are_left_alone():
 
 
 @cases.on(2)
-def test_processes_share_one_shuffle_however_they_are_seeded():
+def test_ranks_share_one_shuffle_however_they_are_seeded():
     for config in ({}, {"use_seedable_sampler": True}):
         accelerator = configured(**config)
         set_seed(0, device_specific=True)
@@ -167,7 +167,7 @@ def test_processes_share_one_shuffle_however_they_are_seeded():
 
 
 @cases.on(2)
-def test_one_process_may_iterate_alone_and_trainer_may_undo_the_sharding():
+def test_one_rank_may_iterate_alone_and_trainer_may_undo_the_sharding():
     accelerator = Accelerator()
     loader = accelerator.prepare(DataLoader(range(8), 2))
     if accelerator.is_main_process:

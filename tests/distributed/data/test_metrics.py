@@ -43,7 +43,7 @@ def test_any_structure_comes_back_whole_and_in_order():
 
 
 @cases.on(1, 2)
-def test_a_single_value_gives_one_item_per_process():
+def test_a_single_value_gives_one_item_per_rank():
     accelerator = Accelerator()
     rank, ranks = accelerator.process_index, list(range(accelerator.num_processes))
     assert accelerator.gather_for_metrics(rank / 2) == [each / 2 for each in ranks]
@@ -84,7 +84,7 @@ def test_a_loss_repeated_to_the_batch_size_counts_once_per_sample():
 
 
 @cases.on(2)
-def test_uneven_batches_get_a_filler_only_if_the_loop_communicates():
+def test_uneven_batches_get_a_padding_batch_only_if_the_loop_communicates():
     accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(even_batches=False))
     for size, shares in ((5, [[[0, 1], [4]], [[2, 3]]]), (1, [[[0]], []])):
         loader = accelerator.prepare(DataLoader(range(size), 2))
@@ -94,7 +94,7 @@ def test_uneven_batches_get_a_filler_only_if_the_loop_communicates():
 
 
 @cases.on(2)
-def test_mismatched_calls_are_an_error_on_every_process():
+def test_mismatched_calls_are_an_error_on_every_rank():
     accelerator = Accelerator()
     with pytest.raises(CollectiveError, match=r"\['a'\].* on rank 0; .*\['b'\].* on rank 1"):
         accelerator.gather_for_metrics({"ab"[accelerator.process_index]: 1})
@@ -105,7 +105,7 @@ def test_mismatched_calls_are_an_error_on_every_process():
 
 
 @cases.on(1, 2, 3)
-def test_the_mean_over_a_data_set_is_exact():
+def test_the_mean_over_a_dataset_is_exact():
     values = torch.arange(11.0).pow(2)
     configs = [{}, {"even_batches": False}, {"split_batches": True}, {"dispatch_batches": False}]
     accelerators = [Accelerator(dataloader_config=DataLoaderConfiguration(**config)) for config in configs]

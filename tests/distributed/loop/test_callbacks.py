@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from paceline import Accelerator, FullyShardedDataParallelPlugin, GradScalerKwargs, SettingError
 from paceline.callbacks import Callback, StepEvent
+from tests.support.callbacks import Log, logged
 from tests.support.checkpoints import Job, assert_same
 from tests.support.harness import Cases, paceline_warnings, run
 from tests.support.toys import Regression, mlp, regression_loss, scalar
@@ -17,32 +18,6 @@ from tests.support.toys import Regression, mlp, regression_loss, scalar
 cases = Cases(__file__)
 # torch copies DDP on the default process group only.
 one_group = Cases(__file__, env={"PACELINE_SEPARATE_HOST_GROUP": "0"})
-
-
-class Log(Callback):
-    def __init__(self):
-        self.events, self.batches, self.steps = [], [], []
-
-    def on_batch_start(self, batch):
-        self.events.append("start")
-        self.batches.append(batch)
-
-    def on_batch_end(self, batch):
-        self.events.append("end")
-        assert any(batch is each for each in self.batches)
-
-    def on_before_backward(self, loss):
-        self.events.append("backward")
-
-    def on_before_optimizer_step(self, optimizer):
-        self.events.append("update")
-
-    def on_step_end(self, step):
-        self.events.append(step.number)
-        self.steps.append(step)
-
-    def on_teardown(self):
-        self.events.append("teardown")
 
 
 class Counter(Callback):
@@ -63,11 +38,6 @@ class Counter(Callback):
 
     def load_state_dict(self, state):
         self.counts = dict(state)
-
-
-def logged(accelerator):
-    accelerator.add_callback(log := Log())
-    return log
 
 
 def one_weight(accelerator):

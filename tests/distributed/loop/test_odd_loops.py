@@ -141,14 +141,14 @@ def test_results_that_come_as_tuples_or_as_one_record_per_sample():
 
 
 @cases.on(2)
-def test_free_functions_keep_uneven_processes_in_step():
+def test_free_functions_keep_uneven_ranks_in_step():
     accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(even_batches=False))
     loader = accelerator.prepare(DataLoader(range(5), 2))
     assert [index for batch in loader for index in utils.gather_object(batch.tolist())] == [0, 1, 2, 3, 4]
 
 
 @cases.on(2)
-def test_the_main_process_may_read_another_loader_alone():
+def test_the_main_rank_may_read_another_loader_alone():
     accelerator = Accelerator()
     training, samples = accelerator.prepare(DataLoader(range(8)), DataLoader(range(8)))
     samples = iter(samples)

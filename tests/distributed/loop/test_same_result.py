@@ -150,7 +150,7 @@ def language_models():
 
 @pytest.mark.parametrize("processes", COUNTS)
 @pytest.mark.parametrize("name", RUNS)
-def test_any_count_gives_the_result_of_one_process(name, processes):
+def test_any_count_gives_the_result_of_one_rank(name, processes):
     expected = cases.results(runs, 1)[0][name]
     for result in cases.results(runs, processes):
         assert result[name]["steps"] == expected["steps"]
@@ -253,7 +253,7 @@ class InjectsGradient(torch.autograd.Function):
 
 
 @cases.on(2, 3)
-def test_a_filler_leaves_gradients_statistics_and_metrics_alone():
+def test_a_padding_batch_leaves_gradients_statistics_and_metrics_alone():
     accelerator = Accelerator(global_batch_size=2)
     norm = nn.BatchNorm1d(3)
     optimizer = torch.optim.SGD(norm.parameters(), 0.0)

@@ -124,7 +124,7 @@ def test_zero_grad_first_gets_one_warning():
 
 
 @cases.on(1, 2)
-def test_weights_count_tokens_across_batches_and_processes():
+def test_weights_count_tokens_across_batches_and_ranks():
     for plugin in ({}, {"sync_each_batch": True}):
         steps = 2 // Accelerator().num_processes
         accelerator = Accelerator(gradient_accumulation_plugin=GradientAccumulationPlugin(steps, **plugin))
@@ -225,3 +225,15 @@ def test_prepare_takes_anything_in_any_order_and_again():
         assert type(pickle.loads(pickle.dumps(each))) is type(copy.deepcopy(each)) is type(each)
     with pytest.raises(SettingError, match="2 entries for 1"):
         accelerator.prepare(model, device_placement=[True, False])
+
+
+@cases.on(1)
+def test_free_memory_forgets_the_weights_of_earlier_losses():
+    accelerator = Accelerator(gradient_accumulation_steps=2)
+    accelerator.backward(accelerator.prepare(scalar())(torch.ones(1)).sum(), weight=3)
+    accelerator.free_memory()
+    model = accelerator.prepare(scalar())
+    with accelerator.accumulate(model):
+        accelerator.backward(model(torch.tensor([100.0])).sum())
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+    assert model.weight.grad.item() == pytest.approx(1)

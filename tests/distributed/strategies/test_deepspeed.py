@@ -12,6 +12,7 @@ from transformers import LlamaForCausalLM
 import paceline
 from paceline import Accelerator, DeepSpeedPlugin, DistributedType
 from paceline.utils import DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler, get_active_deepspeed_plugin
+from tests.support.callbacks import logged
 from tests.support.harness import Cases, paceline_warnings
 from tests.support.sharding import (
     Regressor,
@@ -247,3 +248,14 @@ def test_stage_3_gathers_for_saving_unless_that_is_turned_off():
     model, _ = accelerator.prepare(model, adamw(model))
     with pytest.raises(ValueError, match="zero3_save_16bit_model"):
         accelerator.get_state_dict(model)
+
+
+@cases.on(2)
+def test_callbacks_get_one_step_for_its_accumulated_batches():
+    accelerator, model, optimizer = prepared(2, gradient_accumulation_steps=2)
+    log = logged(accelerator)
+    for _ in range(2):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(*own_rows()))
+            optimizer.step()
+    assert log.events == ["backward", "backward", "update", 1] and not log.steps[0].skipped

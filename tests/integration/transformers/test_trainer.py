@@ -6,6 +6,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments, set_seed
 
+from tests.support.callbacks import logged
 from tests.support.harness import Cases, assert_no_real_accelerate
 
 cases = Cases(__file__)
@@ -117,3 +118,14 @@ def test_auto_find_batch_size_when_memory_runs_out_on_one_process(folder):
     weights = torch.cat([each.detach().flatten() for each in trainer.model.parameters()])
     assert trainer.state.train_batch_size == 2 and trainer.state.global_step == 2
     assert torch.equal(*trainer.accelerator.gather(weights[None]))
+
+
+@cases.on(2)
+def test_callbacks_get_each_of_trainers_steps_and_batches(folder):
+    trainer = build_trainer(folder, num_train_epochs=1, save_strategy="no")
+    log = logged(trainer.accelerator)
+    trainer.train()
+    assert [event for event in log.events if event not in ("start", "end")] == [
+        event for step in (1, 2, 3) for event in ("backward", "backward", "update", step)
+    ]
+    assert log.events.count("start") == log.events.count("end") == 6

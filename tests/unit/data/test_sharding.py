@@ -46,7 +46,7 @@ def test_a_step_takes_the_next_samples_once_each(size, batch_size, batches_per_s
 
 @seeded
 @given(st.lists(st.integers(1, 9), max_size=40), st.integers(1, 50), world_sizes)
-def test_steps_of_ragged_batches_do_not_depend_on_the_processes(sizes, step_samples, processes):
+def test_steps_of_ragged_batches_do_not_depend_on_the_ranks(sizes, step_samples, processes):
     batches = [list(range(sum(sizes[:index]), sum(sizes[: index + 1]))) for index in range(len(sizes))]
 
     def steps(processes):
@@ -60,7 +60,7 @@ def test_steps_of_ragged_batches_do_not_depend_on_the_processes(sizes, step_samp
 
 @seeded
 @given(st.integers(0, 100), st.integers(1, 4), st.integers(1, 9), st.booleans(), st.booleans(), st.booleans())
-def test_without_steps_the_real_samples_are_the_data_set_in_order(size, batch_size, processes, split, even, drop_last):
+def test_without_steps_the_real_samples_are_the_dataset_in_order(size, batch_size, processes, split, even, drop_last):
     batch_size *= processes if split else 1
     sampler = BatchSampler(range(size), batch_size, drop_last)
     _, by_rank = shard_for_all_ranks(sampler, processes, split_batches=split, even_batches=even)

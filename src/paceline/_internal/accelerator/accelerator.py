@@ -51,25 +51,65 @@ _UNSET: Any = object()
 
 
 class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Parallelism):
-    """Runs a training loop on whatever hardware the script was started on.
+    """Runs a plain PyTorch training loop on whatever hardware the script was started on.
+
+    Where an argument is left out, a launch flag, the environment or the config file may set it.
 
     Args:
-        device_placement: Move prepared models and batches to `device`.
-        split_batches: The option of that name in `DataLoaderConfiguration`.
+        device_placement: Whether to move prepared models and batches to `device`.
+        split_batches: Whether to cut each batch into one part per rank. It overrides that option of
+            `dataloader_config`.
         mixed_precision: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`.
-        gradient_accumulation_steps: Batches per optimizer step, on each process.
-        cpu: Use the CPU even where there is an accelerator.
-        rng_types: Generators that processes synchronise at the start of each epoch. Default: the sampler's.
-        step_scheduler_with_optimizer: False for schedulers that advance at other times, such as once per epoch.
-        kwargs_handlers: At most one of each kind of `KwargsHandler`.
-        global_batch_size: Samples per optimizer step, over all processes. The result is then the same on any number.
-        scheduler_unit: `"step"` advances a prepared scheduler once per optimizer step, `"process"` once per process.
-        fast_path: False turns off fused optimizer kernels, DDP's bucket views and copying batches ahead.
-        shard_optimizer: Under DDP, each process keeps and updates only its share of the optimizers' state.
-        strategy: Your own way to combine the ranks' gradients, in place of DDP. See `paceline.strategies`.
-        checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps.
+        gradient_accumulation_steps: The number of batches in an optimizer step, on each rank.
+        cpu: Whether to use the CPU even where there is an accelerator.
+        dataloader_config: How prepared loaders shard, pad and move their batches.
+        deepspeed_plugin: A `DeepSpeedPlugin` to train with DeepSpeed, or a dict of them, by name, for several models.
+        fsdp_plugin: A `FullyShardedDataParallelPlugin`, to shard models with FSDP.
+        torch_tp_plugin: Not supported. Pass `parallelism_config=ParallelismConfig(tp_size=...)` instead.
+        megatron_lm_plugin: Not supported. Use `parallelism_config` instead.
+        rng_types: The random generators that the ranks synchronise at the start of each epoch: any of `"generator"`
+            (the sampler's, and the default), `"torch"` and the device's, such as `"cuda"`.
+        log_with: The trackers that `init_trackers` opens: a name such as `"tensorboard"`, a `GeneralTracker`, a list
+            of those, or `"all"`.
+        project_dir: The folder, or URL, for checkpoints and local logs.
+        project_config: How checkpoints are named and how many are kept. Its own `project_dir` comes first.
+        gradient_accumulation_plugin: The number of accumulation steps, together with further options.
+        step_scheduler_with_optimizer: Pass False for schedulers that advance at other times than the optimizer, such
+            as once per epoch.
+        kwargs_handlers: Options for DDP, autocast, the gradient scaler, the process group, FP8 or the profiler. Give
+            at most one of each kind of `KwargsHandler`.
+        dynamo_backend: The backend with which `torch.compile` compiles prepared models, such as `"inductor"`.
+        dynamo_plugin: That backend, together with further options of `torch.compile`.
+        deepspeed_plugins: Another name for `deepspeed_plugin`.
+        parallelism_config: A `ParallelismConfig`, which lays the ranks out for data, tensor and context parallelism.
+        global_batch_size: The number of samples in an optimizer step, over all ranks. With it, the result is the same
+            on any number of ranks.
+        scheduler_unit: `"step"` advances a prepared scheduler once per optimizer step. The default, `"process"`,
+            advances it once for each rank.
+        fast_path: Pass False to turn off fused optimizer kernels, DDP's bucket views and copying batches ahead.
+        shard_optimizer: Whether, under DDP, each rank keeps and updates only its shard of the optimizers' state.
+        checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps, and before
+            SIGTERM ends the job.
         fp8_config: The FP8 backend and its options.
         kwarg_handlers: Another spelling of `kwargs_handlers`.
+        strategy: Your own way to combine the ranks' gradients, in place of DDP. See `paceline.strategies`.
+
+    Example:
+        ```python
+        import torch
+        from paceline import Accelerator
+
+        accelerator = Accelerator(gradient_accumulation_steps=2)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.AdamW(model.parameters())
+        loader = torch.utils.data.DataLoader(torch.randn(32, 4), batch_size=8)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        ```
     """
 
     def __init__(
@@ -154,7 +194,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
 
     @property
     def multi_device(self) -> bool:
-        """Whether several processes each drive an accelerator."""
+        """Whether several ranks each drive an accelerator."""
         return self.use_distributed and self.device.type != "cpu"
 
     @property
@@ -228,7 +268,7 @@ def _scheduler_unit(in_code: str | None, batch_size: Resolved[int | None]) -> st
     if batch_size.value is None:
         return unit.value
     if unit.is_given and unit.value != "step":
-        raise conflict(unit, batch_size, "Remove it: the schedule must not depend on the number of processes.")
+        raise conflict(unit, batch_size, "Remove it: the schedule must not depend on the number of ranks.")
     return "step"
 
 

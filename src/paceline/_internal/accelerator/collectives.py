@@ -21,19 +21,24 @@ class Collectives(AcceleratorBase):
     _trigger_is_set = False
 
     def gather(self, tensor: Any) -> Any:
-        """Join every process's tensors along the first dimension, which may differ in length. Repeats are kept."""
+        """Join every rank's tensors along the first dimension, which may differ in length. Repeats are kept.
+
+        Args:
+            tensor: A tensor, or tensors in any nesting of lists, tuples and dicts.
+        """
         current = self._announce_collective()
         is_optional_padding = current is not None and current.info.is_optional_padding
         self._warn_of_padding("gather", current)
         return collectives.gather(self._strategy.process.world, tensor, _mark(current), not is_optional_padding)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Join every process's results for the current batch, without the repeats that pad an epoch's end.
+        """Join every rank's results for the current batch, without the repeats that pad an epoch's end.
 
-        Tensors, arrays and lists are joined in the data set's order, inside any nesting of dicts and tuples. Any other
-        value gives a list with one item per process.
+        Tensors, arrays and lists are joined in the dataset's order, inside any nesting of dicts and tuples. Any other
+        value gives a list with one item per rank.
 
         Args:
+            input_data: The results of this rank's batch.
             use_gather_object: Take every list, tuple and tensor for one item per sample, even a list of tensors.
         """
         current = self._announce_collective()
@@ -61,11 +66,23 @@ class Collectives(AcceleratorBase):
         return result
 
     def mean_over(self, loader: DataLoader[Any], function: Callable[[Any], Any]) -> Any:
-        """The exact mean of `function(batch)` over a prepared loader, the same on every process.
+        """The exact mean of `function(batch)` over a prepared loader, the same on every rank.
 
-        `function` returns the batch's mean, as a number, a tensor or a dict of them; it counts by the batch's number
-        of samples. Or it returns `(mean, weight)`, as for a mean over tokens. It runs without gradients, and never sees
-        a batch that mixes real and repeated samples.
+        Args:
+            loader: A loader that `prepare` returned.
+            function: Returns the batch's mean, as a number, a tensor or a dict of them, which counts by the batch's
+                number of samples. For a mean over tokens, it returns `(mean, weight)`. It runs without gradients, and
+                never sees a batch that mixes real and repeated samples.
+
+        Example:
+            ```python
+            import torch
+            from paceline import Accelerator
+
+            accelerator = Accelerator()
+            loader = accelerator.prepare(torch.utils.data.DataLoader(torch.arange(5.0), batch_size=2))
+            assert accelerator.mean_over(loader, torch.mean) == 2
+            ```
         """
         if not isinstance(loader, PreparedLoader):
             raise SettingError("mean_over needs a prepared loader. Pass what prepare() returned.")
@@ -73,27 +90,45 @@ class Collectives(AcceleratorBase):
             return mean_over(loader, function, self._strategy.data_group)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        """The `sum`, `mean`, `max` or `min` of each tensor over the processes, times `scale`."""
+        """Reduce each tensor over the ranks, and return the result on all of them.
+
+        Args:
+            tensor: A tensor, or tensors in any nesting of lists, tuples and dicts.
+            reduction: `"sum"`, `"mean"`, `"max"` or `"min"`. `"none"` reduces nothing.
+            scale: A factor for the result.
+        """
         self._warn_of_padding("reduce", self._announce_collective())
         return collectives.reduce(self._strategy.process.world, tensor, reduction, scale)
 
     def broadcast(self, tensor: Any, from_process: int = 0) -> Any:
-        """Overwrite each tensor, in place, with that of one process."""
+        """Overwrite each tensor, in place, with that of one rank.
+
+        Args:
+            tensor: A tensor, or tensors in any nesting of lists, tuples and dicts.
+            from_process: The rank whose values all get.
+        """
         self._announce_collective()
         return collectives.broadcast(self._strategy.process.world, tensor, from_process)
 
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
-        """Pad each tensor along `dim` to the greatest length that any process has."""
+        """Pad each tensor to the greatest length that any rank has.
+
+        Args:
+            tensor: A tensor, or tensors in any nesting of lists, tuples and dicts.
+            dim: The dimension to pad.
+            pad_index: The value to pad with.
+            pad_first: Whether to pad at the start instead of the end.
+        """
         batch = _mark(self._announce_collective())
         world = self._strategy.process.world
         return collectives.pad_across_processes(world, tensor, dim, pad_index, pad_first, batch)
 
     def set_trigger(self) -> None:
-        """Make the next `check_trigger` true on every process, for instance to stop early together."""
+        """Make the next `check_trigger` true on every rank, for instance to stop early together."""
         self._trigger_is_set = True
 
     def check_trigger(self) -> bool:
-        """Whether any process has called `set_trigger` since the last check. Every process must call this."""
+        """Whether any rank has called `set_trigger` since the last check. Every rank must call this."""
         self._announce_collective()
         is_set, self._trigger_is_set = self._trigger_is_set, False
         return self._strategy.process.world.any(is_set)
@@ -110,8 +145,8 @@ class Collectives(AcceleratorBase):
             return
         if not (operation == "gather" and current.info.padding_on_demand):
             self._loop.usage.warnings.once(
-                "filler in a collective",
-                f"{operation} includes every process, and in this batch some have only a filler. If the value "
+                "padding batch in a collective",
+                f"{operation} includes every rank, and in this batch some have only a padding batch. If the value "
                 "describes the batch, use gather_for_metrics, or test accelerator.is_filler.",
             )
 

@@ -45,12 +45,17 @@ class DataLoaders(AcceleratorBase):
         already_sharded: bool | None = None,
         evaluation_mode: bool = False,
     ) -> PreparedLoader:
-        """Prepare one loader.
+        """Prepare one loader, with options that `prepare` does not take.
 
         Args:
-            slice_fn_for_dispatch: Cuts a process's part out of a round of dispatched batches.
-            already_sharded: True if the loader gives each process its own share. A `DistributedSampler` is detected.
-            evaluation_mode: The loader is never trained on, so `global_batch_size` need not divide it into steps.
+            data_loader: The loader to shard over the ranks. It stays usable.
+            device_placement: Whether to move batches to `device`. The default is the Accelerator's setting.
+            slice_fn_for_dispatch: Cuts a rank's batch out of the joined batches of all ranks, when batches are
+                dispatched. It is called as `(batches, slice, process_index=..., num_processes=...)`.
+            already_sharded: Pass True if the loader gives each rank its own shard already. A `DistributedSampler` is
+                detected without this.
+            evaluation_mode: Pass True if the loader is never trained on, so that `global_batch_size` need not divide it
+                into steps.
         """
         loader = self._prepare_loader(
             data_loader,
@@ -64,12 +69,17 @@ class DataLoaders(AcceleratorBase):
         return loader
 
     def skip_first_batches(self, dataloader: DataLoader[Any], num_batches: int = 0) -> PreparedLoader:
-        """A loader that starts at batch `num_batches` of the epoch. The position is absolute."""
+        """A loader that starts in the middle of the epoch.
+
+        Args:
+            dataloader: A loader, prepared or not.
+            num_batches: How many of this rank's batches to leave out, from the start of the epoch. Skips do not add up.
+        """
         return skip_first_batches(dataloader, num_batches)
 
     @contextmanager
     def join_uneven_inputs(self, joinables: Sequence[Any], even_batches: bool | None = None) -> Iterator[None]:
-        """Let processes train on different numbers of batches, through torch's `Join`.
+        """Let ranks train on different numbers of batches, through torch's `Join`.
 
         Args:
             joinables: The prepared models, and any optimizer that communicates.
@@ -96,7 +106,7 @@ class DataLoaders(AcceleratorBase):
             loader.report_to(self._loop)
             return loader
         if isinstance(loader, PreparedLoader):
-            # Batches were skipped before the loader was divided, so the count is of all processes' together.
+            # Batches were skipped before the loader was sharded, so the count is of all ranks' together.
             prepared = self._prepare_loader(loader.base_dataloader, device_placement, **options)
             return prepared.skipping(loader.skip_batches // prepared.batch_source.sharder.batches_per_round)
         shard, config = self._strategy.data_group, self.dataloader_config

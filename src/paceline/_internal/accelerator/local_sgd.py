@@ -1,4 +1,4 @@
-"""Local SGD: processes train apart, and average their weights now and then."""
+"""Local SGD: ranks train apart, and average their weights now and then."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ class LocalSGD:
     """Inside this context, gradients stay local. Call `step()` after each batch.
 
     Args:
+        accelerator: The Accelerator that prepared the model.
+        model: The prepared model.
         local_sgd_steps: Average the weights at every so many calls of `step`, and at the end.
         enabled: False for ordinary training.
     """
@@ -30,10 +32,10 @@ class LocalSGD:
             what = "LocalSGD, whose result depends on the number of ranks,"
             accelerator._loop.policy.refuse_rank_dependent(what, "Use one or the other.")
         if enabled and self._strategy.state_layout != "replicated":
-            raise UnsupportedError("LocalSGD needs the whole model on every process. Use it without sharding.")
+            raise UnsupportedError("LocalSGD needs the whole model on every rank. Use it without sharding.")
         if enabled and self._strategy.shards_optimizer:
             setting = self._strategy.options.shard_optimizer
-            raise conflict("LocalSGD, where every process updates all weights,", setting, "Use one or the other.")
+            raise conflict("LocalSGD, where every rank updates all weights,", setting, "Use one or the other.")
         self.model = model
         self.local_sgd_steps = local_sgd_steps
         self.enabled = enabled and accelerator.use_distributed

@@ -21,7 +21,20 @@ from paceline._internal.strategies.registry import select_strategy
 
 
 class AcceleratorState(PartialState, PluginView):
-    """The process, with an Accelerator's precision and plugins. Without arguments: those of the latest Accelerator."""
+    """This rank, with an Accelerator's precision and plugins. Without arguments, it shows the latest Accelerator.
+
+    Args:
+        mixed_precision: `"no"`, `"fp16"`, `"bf16"` or `"fp8"`.
+        cpu: Whether to use the CPU even where there is an accelerator.
+        dynamo_plugin: Options of `torch.compile`.
+        deepspeed_plugin: A `DeepSpeedPlugin`, or a dict of them by name.
+        fsdp_plugin: A `FullyShardedDataParallelPlugin`.
+        torch_tp_plugin: Not supported. Use `parallelism_config`.
+        megatron_lm_plugin: Not supported. Use `parallelism_config`.
+        parallelism_config: A `ParallelismConfig`.
+        _from_accelerator: Has no effect.
+        **kwargs: Arguments of `PartialState`.
+    """
 
     _shared_state: ClassVar[dict[str, Any]] = {}
 
@@ -78,7 +91,11 @@ class AcceleratorState(PartialState, PluginView):
 
 
 class GradientState:
-    """Where accumulation stands. Without arguments: that of the latest Accelerator."""
+    """Where gradient accumulation stands. Without arguments, it shows the latest Accelerator.
+
+    Args:
+        gradient_accumulation_plugin: Options for a state that belongs to no Accelerator.
+    """
 
     _latest: ClassVar[weakref.ref[Accumulation] | None] = None
 

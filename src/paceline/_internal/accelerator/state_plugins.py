@@ -43,16 +43,28 @@ class PluginView:
         return self.fsdp_plugin is not None
 
     def get_deepspeed_plugin(self, name: str) -> DeepSpeedPlugin:
-        """One of the plugins that were passed as a dict."""
+        """One of the plugins that were passed as a dict.
+
+        Args:
+            name: Its key in that dict.
+        """
         return self._options.named_deepspeed_plugin(name)
 
     def select_deepspeed_plugin(self, name: str | None = None) -> None:
-        """Make `prepare` use the plugin of that name from now on."""
+        """Make `prepare` use another of the plugins from now on.
+
+        Args:
+            name: Its key in the dict of plugins.
+        """
         self._options.select_deepspeed_plugin(self._options.named_deepspeed_plugin(name))
 
 
 def get_active_deepspeed_plugin(state: PluginView) -> DeepSpeedPlugin:
-    """The plugin that `prepare` uses now, from an Accelerator's `state`."""
+    """The plugin that `prepare` uses now.
+
+    Args:
+        state: An Accelerator's `state`.
+    """
     if state.deepspeed_plugin is None:
         raise SettingError("This run does not use DeepSpeed. Pass a deepspeed_plugin, or launch with --use_deepspeed.")
     return state.deepspeed_plugin

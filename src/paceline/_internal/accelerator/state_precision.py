@@ -15,14 +15,24 @@ from paceline._internal.runtime import process
 
 
 def get_grad_scaler(distributed_type: DistributedType | None = None, **kwargs: Any) -> torch.amp.GradScaler:
-    """A `GradScaler` for this process's device. One kind serves every `distributed_type`, sharded ones too."""
+    """A `GradScaler` for this rank's device.
+
+    Args:
+        distributed_type: Has no effect, since one kind of scaler serves every type, sharded ones too.
+        **kwargs: Arguments of `torch.amp.GradScaler`.
+    """
     return torch.amp.GradScaler(**{"device": process.current().device.type, **kwargs})
 
 
 def get_mixed_precision_context_manager(
     native_amp: bool = False, autocast_kwargs: AutocastKwargs | None = None
 ) -> AbstractContextManager[Any]:
-    """With `native_amp`, autocast in the latest Accelerator's precision."""
+    """A context that autocasts in the latest Accelerator's precision.
+
+    Args:
+        native_amp: Pass True to autocast. Otherwise the context does nothing.
+        autocast_kwargs: Options of `torch.autocast`.
+    """
     if not native_amp:
         return nullcontext()
     state = AcceleratorState()

@@ -38,7 +38,7 @@ class Stepping(AcceleratorBase):
 
     @property
     def gradient_accumulation_steps(self) -> int:
-        """Batches per optimizer step, on each process."""
+        """Batches per optimizer step, on each rank."""
         return self._loop.policy.num_steps
 
     @gradient_accumulation_steps.setter
@@ -56,7 +56,7 @@ class Stepping(AcceleratorBase):
 
     @property
     def is_filler(self) -> bool:
-        """Whether the current batch only keeps this process in step with the others, and counts for nothing."""
+        """Whether the current batch only keeps this rank in step with the others, and counts for nothing."""
         current = self._loop.policy.latest_iteration()
         return current is not None and current.info.is_padding
 
@@ -77,7 +77,11 @@ class Stepping(AcceleratorBase):
         return any(optimizer.step_was_skipped for optimizer in self._loop.prepared.optimizers)
 
     def steps_per_epoch(self, loader: DataLoader[Any]) -> int:
-        """The optimizer steps in one pass over a loader, prepared or not."""
+        """The number of optimizer steps in one epoch.
+
+        Args:
+            loader: A prepared loader. Under `global_batch_size`, an unprepared one will do too.
+        """
         if not isinstance(loader, PreparedLoader):
             return self._steps_of_unprepared(loader)
         if loader.training_error is not None:
@@ -101,19 +105,31 @@ class Stepping(AcceleratorBase):
         return self._loop.callbacks.add(callback)
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
-        """Wrap one batch's forward, backward and optimizer calls. The optimizer acts on the last batch of a step."""
+        """Wrap one batch's forward, backward and optimizer calls. The optimizer acts on the last batch of a step.
+
+        Args:
+            *models: The prepared models that the block trains. Their gradients are averaged on that last batch only.
+        """
         if len(models) != 1 or not isinstance(models[0], nn.Module):
             models = tuple(each for each in leaves(models) if isinstance(each, nn.Module))
         return self._loop.accumulate(models)
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
-        """Keep gradients on this process for a forward and backward pass."""
+        """Keep the gradients of a forward and backward pass on this rank, instead of averaging them.
+
+        Args:
+            model: The prepared model.
+        """
         return self._loop.no_sync(model)
 
     trigger_sync_in_backward = staticmethod(trigger_sync_in_backward)
 
     def autocast(self, autocast_handler: AutocastKwargs | None = None) -> AbstractContextManager[Any]:
-        """Run a block in mixed precision. A prepared model's forward pass already does."""
+        """Run a block in mixed precision. A prepared model's forward pass already does.
+
+        Args:
+            autocast_handler: Options for this block, in place of those in `kwargs_handlers`.
+        """
         return self._strategy.precision.autocast(autocast_handler)
 
     def backward(self, loss: torch.Tensor, *, weight: float | torch.Tensor | None = None, **kwargs: Any) -> None:
@@ -122,13 +138,18 @@ class Stepping(AcceleratorBase):
         Args:
             loss: The mean over this batch.
             weight: What `loss` is a mean over, such as its number of tokens. The step's gradient is then the mean over
-                all its batches on all processes, weighted so.
+                all its batches on all ranks, weighted so.
             **kwargs: Arguments of `Tensor.backward`.
         """
         self._loop.backward(loss, weight, kwargs)
 
     def lomo_backward(self, loss: torch.Tensor, learning_rate: float) -> None:
-        """Run the backward pass of LOMO optimizers, which update the weights as it goes."""
+        """Run the backward pass of LOMO optimizers, which update the weights as it goes.
+
+        Args:
+            loss: The loss of this batch.
+            learning_rate: The learning rate of that update.
+        """
         optimizers = [each for each in self._loop.prepared.optimizers if hasattr(each.optimizer, "fused_backward")]
         if not optimizers:
             raise UsageError("lomo_backward needs a prepared LOMO optimizer. With any other, call backward.")
@@ -139,7 +160,11 @@ class Stepping(AcceleratorBase):
             optimizer.fused_backward(loss, learning_rate)
 
     def unscale_gradients(self, optimizer: Optimizer | Iterable[Optimizer] | None = None) -> None:
-        """Under fp16, give `.grad` its true size, at the end of a step. The clipping methods do this themselves."""
+        """Under fp16, give `.grad` its true size, at the end of a step. The clipping methods do this themselves.
+
+        Args:
+            optimizer: The optimizers whose gradients to unscale. The default is all prepared ones.
+        """
         scaling = self._strategy.precision.scaling
         if scaling is None or not self.sync_gradients:
             return
@@ -148,12 +173,26 @@ class Stepping(AcceleratorBase):
             scaling.unscale(each.optimizer if isinstance(each, AcceleratedOptimizer) else each)
 
     def clip_grad_norm_(self, parameters: Parameters, max_norm: float, norm_type: float = 2) -> torch.Tensor:
-        """Clip the gradients' joint norm, and return what it was."""
+        """Scale the gradients down so that their joint norm is at most `max_norm`.
+
+        Args:
+            parameters: The parameters whose gradients to clip.
+            max_norm: The greatest norm allowed.
+            norm_type: The p of the p-norm, or `math.inf`.
+
+        Returns:
+            The norm before clipping.
+        """
         tensors, may_clip = self._ready_for_clipping(parameters)
         return self._strategy.clip_grad_norm(tensors, max_norm if may_clip else math.inf, norm_type)
 
     def clip_grad_value_(self, parameters: Parameters, clip_value: float) -> None:
-        """Clip each gradient entry."""
+        """Clip each entry of the gradients.
+
+        Args:
+            parameters: The parameters whose gradients to clip.
+            clip_value: The greatest absolute value allowed.
+        """
         tensors, may_clip = self._ready_for_clipping(parameters)
         if may_clip:
             self._strategy.clip_grad_value(tensors, clip_value)

@@ -25,7 +25,7 @@ class Tracking(AcceleratorBase):
 
     @property
     def trackers(self) -> list[GeneralTracker]:
-        """The trackers that are open in this process."""
+        """The trackers that are open in this rank."""
         return self._tracking.trackers
 
     def init_trackers(
@@ -34,6 +34,7 @@ class Tracking(AcceleratorBase):
         """Open the trackers of `log_with`.
 
         Args:
+            project_name: The name under which the trackers file this run.
             config: Hyperparameters to record.
             init_kwargs: For each tracker's name, arguments of its own, as in `{"wandb": {"tags": ["a"]}}`.
         """
@@ -42,15 +43,22 @@ class Tracking(AcceleratorBase):
     def log(
         self, values: Mapping[str, Any], step: int | None = None, log_kwargs: Mapping[str, Any] | None = None
     ) -> None:
-        """Send the main process's values to every tracker. One that fails gives a warning, and training goes on.
+        """Send the main rank's values to every tracker. One that fails gives a warning, and training goes on.
 
         Args:
+            values: Numbers or text, by name.
+            step: The position on the x axis.
             log_kwargs: For each tracker's name, arguments of its own `log`.
         """
         self._tracking.log(values, step, log_kwargs or {})
 
     def get_tracker(self, name: str, unwrap: bool = False) -> Any:
-        """An open tracker, or with `unwrap` its library's own object. Where none is open, one that does nothing."""
+        """An open tracker. Where none is open, one that does nothing.
+
+        Args:
+            name: The name of the tracker, such as `"wandb"`.
+            unwrap: Whether to return the tracking library's own object instead.
+        """
         for tracker in self.trackers:
             if tracker.name == str(name):
                 return getattr(tracker, "tracker", None) if unwrap else tracker
@@ -62,7 +70,11 @@ class Tracking(AcceleratorBase):
 
     @contextmanager
     def profile(self, profile_handler: ProfileKwargs | None = None) -> Iterator[torch.profiler.profile]:
-        """Run a block under torch's profiler, with these options or those in `kwargs_handlers`."""
+        """Run a block under torch's profiler.
+
+        Args:
+            profile_handler: Its options. The default is those in `kwargs_handlers`.
+        """
         options = profile_handler or self._strategy.options.handler(ProfileKwargs) or ProfileKwargs()
         with profiled(options, self.process_index) as profiler:
             yield profiler

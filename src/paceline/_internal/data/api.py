@@ -21,7 +21,21 @@ _DATA_AXES = ("dp_replicate", "dp_shard")
 
 
 class DataLoaderShard(PreparedLoader):
-    """A prepared loader that every process reads. Built directly, it is a `DataLoader` that divides nothing."""
+    """A prepared loader that every rank reads. Built directly, it is a `DataLoader` that is not sharded.
+
+    Args:
+        dataset: The dataset to load.
+        device: Where to move batches, if anywhere.
+        rng_types: The random generators to synchronise at the start of each epoch.
+        synchronized_generator: A further generator that `"generator"` in `rng_types` stands for.
+        skip_batches: How many batches to leave out at the start.
+        use_stateful_dataloader: Whether to read through torchdata, so that a dataset's own state is saved.
+        _drop_last: Another way to pass `DataLoader`'s `drop_last`.
+        _non_blocking: Whether to copy to the device without waiting.
+        torch_device_mesh: Has no effect, since nothing is sharded.
+        iteration: The first epoch.
+        **kwargs: Arguments of `DataLoader`.
+    """
 
     def __init__(
         self,
@@ -37,7 +51,6 @@ class DataLoaderShard(PreparedLoader):
         iteration: int = 0,
         **kwargs: Any,
     ) -> None:
-        # Nothing is divided, so the mesh has no bearing.
         config = DataLoaderConfiguration(
             dispatch_batches=False, non_blocking=_non_blocking, use_stateful_dataloader=use_stateful_dataloader
         )
@@ -49,7 +62,22 @@ class DataLoaderShard(PreparedLoader):
 
 
 class DataLoaderDispatcher(PreparedLoader):
-    """A prepared loader that the main process reads for all."""
+    """A prepared loader that the main rank reads for all.
+
+    Args:
+        dataset: The dataset to load.
+        split_batches: Whether to cut each batch into one part per rank, instead of giving whole batches to the ranks in
+            turn.
+        skip_batches: How many batches to leave out at the start.
+        use_stateful_dataloader: Whether to read through torchdata, so that a dataset's own state is saved.
+        _drop_last: Another way to pass `DataLoader`'s `drop_last`.
+        _non_blocking: Whether to copy to the device without waiting.
+        slice_fn: Cuts a rank's batch out of the joined batches of all ranks, when batches are dispatched. It is called
+            as `(batches, slice, process_index=..., num_processes=...)`.
+        torch_device_mesh: A mesh, over whose `dp_replicate` and `dp_shard` axes alone the loader is sharded.
+        iteration: The first epoch.
+        **kwargs: Arguments of `DataLoader`.
+    """
 
     def __init__(
         self,
@@ -120,14 +148,30 @@ def prepare_data_loader(
     *,
     already_sharded: bool | None = None,
 ) -> PreparedLoader:
-    """Give one process its share of a loader. `DataLoaderConfiguration` explains most of the options.
+    """Give one rank its shard of a loader, without an `Accelerator`.
 
     Args:
-        num_processes: With `process_index`, the share to take. Default: this process's own.
-        put_on_device: Move batches to `device`, by default this process's.
-        rng_types: Generators to synchronise at the start of each epoch. The sampler's always is.
-        torch_device_mesh: Divide over its `dp_replicate` and `dp_shard` axes only.
-        already_sharded: True if the loader gives each process its own share. A `DistributedSampler` is detected.
+        dataloader: The loader to shard. It stays usable.
+        device: Where `put_on_device` moves batches. The default is this rank's device.
+        num_processes: The number of shards. The default is the number of ranks.
+        process_index: The shard to take. The default is this rank's.
+        split_batches: Whether to cut each batch into one part per rank, instead of giving whole batches to the ranks in
+            turn.
+        put_on_device: Whether to move batches to `device`.
+        rng_types: The random generators to synchronise at the start of each epoch. The sampler's always is.
+        dispatch_batches: Whether the main rank reads for all. With `put_on_device`, that is the default for an iterable
+            dataset.
+        even_batches: Whether to fill the last batches with samples from the epoch's start, so that all ranks get as
+            many.
+        slice_fn_for_dispatch: Cuts a rank's batch out of the joined batches of all ranks, when batches are dispatched.
+            It is called as `(batches, slice, process_index=..., num_processes=...)`.
+        use_seedable_sampler: Whether to make a plain shuffle a function of the seed and the epoch.
+        data_seed: That seed. The default is torch's.
+        non_blocking: Whether to copy to the device without waiting.
+        use_stateful_dataloader: Whether to read through torchdata, so that a dataset's own state is saved.
+        torch_device_mesh: A mesh, over whose `dp_replicate` and `dp_shard` axes alone the loader is sharded.
+        already_sharded: Pass True if the loader gives each rank its own shard already. A `DistributedSampler` is
+            detected without this.
     """
     joined = process.current()
     rank, size = (
@@ -158,7 +202,12 @@ def prepare_data_loader(
 
 
 def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> PreparedLoader:
-    """A loader that starts at batch `num_batches` of the epoch. The position is absolute: skips do not add up."""
+    """A loader that starts in the middle of the epoch.
+
+    Args:
+        dataloader: A loader, prepared or not.
+        num_batches: How many of this rank's batches to leave out, from the start of the epoch. Skips do not add up.
+    """
     if not isinstance(num_batches, int) or num_batches < 0:
         raise SettingError(f"num_batches is {num_batches!r}, but it must be a whole number of at least 0.")
     if not isinstance(dataloader, PreparedLoader):

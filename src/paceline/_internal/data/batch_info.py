@@ -11,9 +11,9 @@ class StepPosition(NamedTuple):
 
     Attributes:
         first: The position of the step's first batch.
-        samples: How many samples the step has, over all processes.
-        round: How many batches this process has had before in this step.
-        rounds: How many batches each process gets in this step.
+        samples: How many samples the step has, over all ranks.
+        round: How many batches this rank has had before in this step.
+        rounds: How many batches each rank gets in this step.
     """
 
     first: int
@@ -35,7 +35,7 @@ class Snapshot(NamedTuple):
 
 @dataclass(slots=True)
 class BatchInfo:
-    """Goes with each batch. A round is one batch for every process; positions count the unprepared loader's batches.
+    """Goes with each batch. A round is one batch for every rank; positions count the unprepared loader's batches.
 
     Attributes:
         size: How many samples the batch has.
@@ -43,9 +43,9 @@ class BatchInfo:
         position: The batch's own position.
         after: The position that follows the round.
         round_real: How many real samples the round has.
-        filler: The batch only keeps this process in step with the others, and must count for nothing.
-        round_has_filler: Some process has a filler in this round.
-        fillers_on_demand: The round's fillers are handed out only if the loop communicates.
+        is_padding: The batch only keeps this rank in step with the others, and must count for nothing.
+        round_has_padding: Some rank has a padding batch in this round.
+        padding_on_demand: The round's padding batches are handed out only if the loop communicates.
     """
 
     size: int

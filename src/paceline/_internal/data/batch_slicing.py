@@ -78,7 +78,7 @@ def _has_rows(node: Any, size: int) -> bool:
 
 
 class CollatedBatchSharder(BatchSharder):
-    """Deals batches that are already collated. A short last round is cut afresh into equal parts."""
+    """Shards batches that are already collated. A short last round is cut afresh into equal parts."""
 
     def fill(self, group: list[SourceBatch], head: list[SourceBatch]) -> list[RankBatch] | None:
         try:
@@ -96,7 +96,7 @@ class CollatedBatchSharder(BatchSharder):
         except IndivisibleError as error:
             raise UsageError(
                 f"split_batches=True cannot cut this loader's batches, because {error}. "
-                "Pass dispatch_batches=False, which divides samples before they are collated."
+                "Pass dispatch_batches=False, which shards samples before they are collated."
             ) from None
 
     def _equal_parts(self, group: list[SourceBatch], head: list[SourceBatch], pad: bool) -> list[RankBatch]:

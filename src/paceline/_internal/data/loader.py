@@ -28,7 +28,7 @@ _OLD_NAMES = {"feed": "batch_source", "is_undivided": "is_unsharded"}  # In pick
 
 
 class PreparedLoader(DataLoader[Any]):
-    """Yields this process's batches, on its device. Settings are those of `base_dataloader`, and can be set here.
+    """Yields this rank's batches, on its device. Settings are those of `base_dataloader`, and can be set here.
 
     Attributes:
         connected: False where this process only plays a rank, and has no peers to talk to.
@@ -36,7 +36,7 @@ class PreparedLoader(DataLoader[Any]):
         training_error: Why this loader can only be used for evaluation, if so.
         joined: The loader is inside `join_uneven_inputs`.
         number: Its place among the loaders that its Accelerator has prepared.
-        is_undivided: The loader was never prepared, and only skips batches.
+        is_unsharded: The loader was never prepared, and only skips batches.
         preload: Starts the transfer of the batch that is read ahead.
         uses_side_stream: Copy batches without making the host wait, if the device has streams.
     """
@@ -96,12 +96,16 @@ class PreparedLoader(DataLoader[Any]):
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Say which epoch comes next. Epochs are counted without this; samplers and the data set are told too."""
+        """Say which epoch comes next, and tell the samplers and the dataset. Without this call, epochs are counted.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         self.progress.set_epoch(epoch)
 
     @property
     def total_batch_size(self) -> int | None:
-        """The samples in one batch of every process together."""
+        """The samples in one batch of every rank together."""
         sharder = self.batch_source.sharder
         return None if sharder.batch_size is None else int(sharder.batch_size * sharder.batches_per_round)
 
@@ -156,18 +160,23 @@ class PreparedLoader(DataLoader[Any]):
         return clone
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, the order and the position, as this process sees them."""
+        """The epoch, the order and the position, as this rank sees them."""
         return self.progress.state_dict(self.batch_source.sharder.num_processes)
 
     def load_state_dict(self, state_dict: dict[str, Any], position: bool = True) -> None:
-        """Make the next iteration continue from a saved state, or with `position=False` repeat its epoch's order."""
+        """Make the next iteration continue from a saved state.
+
+        Args:
+            state_dict: What `state_dict` returned.
+            position: Pass False to repeat the saved epoch's order from its start.
+        """
         self.progress.load_state_dict(state_dict, self.batch_source.sharder.num_processes, position)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self.batches()
 
     def batches(self, pad: bool = True) -> Iterator[Any]:
-        """One pass. With `pad=False`, no batch mixes real and repeated samples."""
+        """One iteration. With `pad=False`, no batch mixes real and repeated samples."""
         if self._leave_spent_epoch():
             return
         outer = active_iterations.over(self)
@@ -211,7 +220,7 @@ class PreparedLoader(DataLoader[Any]):
     def _close(
         self, current: LoaderIteration, outer: LoaderIteration | None, random_before: rng.RandomState | None
     ) -> None:
-        """A pass that did not train, such as a peek or an evaluation, leaves a training run as it found it."""
+        """An iteration that did not train, such as a peek or an evaluation, leaves a training run as it found it."""
         current.is_closed = True
         active_iterations.discard(current)
         if current.seed is not None and current.trained:
@@ -239,7 +248,7 @@ class PreparedLoader(DataLoader[Any]):
             rng.reseed(rng.derive_seed(current.seed, "batch", info.position), self.device)
 
     def _leave_spent_epoch(self) -> bool:
-        """A run saved on an epoch's last batch resumes with an empty pass, so that the code after the loop runs."""
+        """After a save on an epoch's last batch, an empty iteration lets the code after the loop run."""
         progress, saved = self.progress, self.progress.pending
         if saved is None or not saved.get("is_spent") or progress.next_epoch() != saved["epoch"]:
             return False

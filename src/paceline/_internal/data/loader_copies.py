@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from paceline._internal.core.packages import require
+from paceline._internal.core.torch_private.dataloader import forget_iteration
 from paceline._internal.data.samplers import IterableDatasetShard
 from paceline._internal.runtime import rng
 
@@ -22,7 +23,8 @@ def variant(loader: DataLoader[Any], stateful: bool = False, **settings: Any) ->
         vars(loader_copy).update(vars(loader))
     else:
         loader_copy = copy.copy(loader)
-    vars(loader_copy).update(settings, _iterator=None, _IterableDataset_len_called=None)
+    vars(loader_copy).update(settings)
+    forget_iteration(loader_copy)
     return loader_copy
 
 
@@ -58,7 +60,7 @@ class CollateCounted(CollateTagged):
 
 
 class SamplerProxy:
-    """The sampler of an engine: it passes on whatever the feed has dealt."""
+    """The sampler of a loader copy: it gives the indices that the batch source has chosen."""
 
     def __init__(self) -> None:
         self.requests: Iterator[Any] = iter(())
@@ -71,7 +73,7 @@ class SamplerProxy:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The relay has no state."""
+        """The proxy has no state."""
 
 
 class Request(NamedTuple):
@@ -81,7 +83,7 @@ class Request(NamedTuple):
 
 
 class _Proxy:
-    """Stands in for a data set, also in a `worker_init_fn` that reads or sets its attributes."""
+    """Stands in for a dataset, also in a `worker_init_fn` that reads or sets its attributes."""
 
     _dataset: Any
 
@@ -136,7 +138,7 @@ class SeededStream(_Proxy, IterableDataset[Any]):
 
 
 class ShardedStream(_Proxy, IterableDataset[Tagged]):
-    """A process's batches of samples, each with its ticket."""
+    """A rank's batches of samples, each with its `BatchInfo`."""
 
     _shard: IterableDatasetShard
     _pad: bool

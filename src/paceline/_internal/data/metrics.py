@@ -27,7 +27,7 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 @dataclass
 class _Leaf:
-    """One value to merge. `rows` is what this process contributes; a tensor's stay here and travel separately."""
+    """One value to merge. `rows` is what this rank contributes; a tensor's stay here and travel separately."""
 
     kind: str
     path: str
@@ -35,7 +35,7 @@ class _Leaf:
 
 
 class MetricGathering:
-    """One call of `gather_for_metrics`. Each process drops its own repeats, and then the rest is joined.
+    """One call of `gather_for_metrics`. Each rank drops its own repeats, and then the rest is joined.
 
     Attributes:
         untrimmed: Paths of values that mix real and repeated samples in a way that cannot be undone.
@@ -62,7 +62,7 @@ class MetricGathering:
         if len(set(outlines)) > 1:
             raise CollectiveError(
                 f"gather_for_metrics got different structures: {describe_by_rank(outlines)}. "
-                "Pass the same keys and kinds of value on every process."
+                "Pass the same keys and kinds of value on every rank."
             )
         by_path = [{path: content for _, path, content in note} for note in notes]
         merged = {

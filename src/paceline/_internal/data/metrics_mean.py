@@ -1,4 +1,4 @@
-"""An exact weighted mean over a divided loader."""
+"""An exact weighted mean over a sharded loader."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def mean_over(loader: PreparedLoader, function: Callable[[Any], Any], group: Gro
         current = active_iterations.over(loader)
         assert current is not None
         info = current.info
-        result = function(batch)  # Also for a filler, since the model may communicate.
+        result = function(batch)  # Also for a padding batch, since the model may communicate.
         if not info.real:
             continue
         values, given = result if isinstance(result, tuple) and len(result) == 2 else (result, info.size)
@@ -46,7 +46,7 @@ def mean_over(loader: PreparedLoader, function: Callable[[Any], Any], group: Gro
         mean = torch.stack([part[0] for part in parts]).sum(0) / torch.stack([part[1] for part in parts]).sum()
         means[key] = mean.item() if mean.numel() == 1 else mean
     if not means:
-        raise UsageError("mean_over got a loader without batches. Check the data set, and drop_last.")
+        raise UsageError("mean_over got a loader without batches. Check the dataset, and drop_last.")
     return means.get(None, means)
 
 

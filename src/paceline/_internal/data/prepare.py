@@ -1,4 +1,4 @@
-"""Choosing how a loader is divided."""
+"""Choosing how a loader is sharded."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.kwargs_handlers import DataLoaderConfiguration
 from paceline._internal.core.settings import Resolved, conflict
+from paceline._internal.core.torch_private.dataloader import given_num_samples
 from paceline._internal.data.batch_slicing import CollatedBatchSharder
 from paceline._internal.data.loader_copies import has_own_iteration, is_stateful, variant
 from paceline._internal.data.samplers import (
@@ -29,18 +30,18 @@ from paceline._internal.data.sources.map_style import MapStyleSource
 from paceline._internal.data.sources.presharded import PreshardedSource
 from paceline._internal.runtime.distributed.group import Group
 
-_KEEP_ORIGINAL_ORDER = "Remove it: global_batch_size divides the batches itself."
+_KEEP_ORIGINAL_ORDER = "Remove it: global_batch_size shards the batches itself."
 
 
 @dataclass
 class ShardingSpec:
-    """Everything that decides how one loader is divided.
+    """Everything that decides how one loader is sharded.
 
     Attributes:
-        peers: The processes that prepare this loader together.
-        global_batch_size: If set, deal whole optimizer steps, with seeded randomness.
-        evaluation_mode: Under `global_batch_size`, deal without regard to steps.
-        already_sharded: Whether the loader gives each process its own share. None: find out.
+        peers: The ranks that prepare this loader together.
+        global_batch_size: If set, shard whole optimizer steps, with seeded randomness.
+        evaluation_mode: Under `global_batch_size`, shard without regard to steps.
+        already_sharded: Whether the loader gives each rank its own shard. None: find out.
     """
 
     rank: int
@@ -175,7 +176,7 @@ def _refuse_contradictions(loader: DataLoader[Any], spec: ShardingSpec, is_shard
 
 
 def _fix_shuffle(loader: Any, spec: ShardingSpec, is_shared: bool) -> None:
-    """Give a plain shuffle a source of randomness that all processes can share."""
+    """Give a plain shuffle a source of randomness that all ranks can share."""
     *outer, shuffle = sampler_chain(loader)
     if shuffle is loader.batch_sampler or not hasattr(shuffle, "generator"):
         return
@@ -185,7 +186,7 @@ def _fix_shuffle(loader: Any, spec: ShardingSpec, is_shared: bool) -> None:
         replacement: Any = SeedableRandomSampler(
             shuffle.data_source,
             shuffle.replacement,
-            vars(shuffle)["_num_samples"],
+            given_num_samples(shuffle),
             data_seed=spec.peers.broadcast_object(seed) if is_shared and not uses_global_batch else seed,
         )
     elif is_shared and not uses_global_batch and not spec.config.use_seedable_sampler and shuffle.generator is None:

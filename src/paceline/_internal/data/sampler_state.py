@@ -1,4 +1,4 @@
-"""Keeping a loader's order the same on every process, and reproducing it later."""
+"""Keeping a loader's order the same on every rank, and reproducing it later."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class _Counted(int):
 
 
 class Order:
-    """The objects that decide a loader's order: its samplers and its data set."""
+    """The objects that decide a loader's order: its samplers and its dataset."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         dataset = loader.dataset
@@ -54,7 +54,7 @@ class Order:
         self._epochs_seen = self._epochs()
 
     def epoch_set_by_user(self) -> int | None:
-        """The epoch given straight to a sampler or data set, as in `sampler.set_epoch(5)`."""
+        """The epoch given straight to a sampler or dataset, as in `sampler.set_epoch(5)`."""
         pairs = zip(self._epochs(), self._epochs_seen, strict=True)
         return next(
             (epoch and int(epoch) for epoch, seen in pairs if epoch != seen or type(epoch) is not type(seen)), None
@@ -79,7 +79,7 @@ class Order:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # The number of processes decides whether a plain shuffle has a generator, so the counts may differ.
+        # The number of ranks decides whether a plain shuffle has a generator, so the counts may differ.
         for generator, saved in zip(self._all_generators(), state["generators"], strict=False):
             generator.set_state(saved.cpu())
         for sampler, seed in zip(filter(_is_seedable, self._samplers), state["seeds"], strict=False):
@@ -111,7 +111,7 @@ def seeded_draws(sampler: Iterable[Any], seed: int) -> Iterator[Any]:
 
 
 def agreed_draws(sampler: Iterable[Any], peers: Group) -> Iterator[Any]:
-    """Iterate. If the sampler shuffles with global generators that differ between processes, follow the first."""
+    """Iterate. If the sampler shuffles with global generators that differ between ranks, follow the first."""
     before = rng.capture()
     iterator = iter(sampler)
     batches = itertools.chain(list(itertools.islice(iterator, 1)), iterator)
@@ -122,6 +122,6 @@ def agreed_draws(sampler: Iterable[Any], peers: Group) -> Iterator[Any]:
         yield from peers.broadcast_object(list(batches))
     else:
         raise UsageError(
-            f"{type(sampler).__name__} shuffles with global generators that differ between the processes, so they "
+            f"{type(sampler).__name__} shuffles with global generators that differ between the ranks, so they "
             "would overlap. Give it a `generator` attribute to draw from, or a length, or use global_batch_size."
         )

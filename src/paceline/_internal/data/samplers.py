@@ -1,4 +1,4 @@
-"""Samplers and data sets that give one process its share."""
+"""Samplers and datasets that give one rank its shard."""
 
 from __future__ import annotations
 
@@ -14,7 +14,13 @@ from paceline._internal.data.sharding import BatchSharder, chunks, source_batche
 
 
 class SeedableRandomSampler(RandomSampler):
-    """A `RandomSampler` whose order is a function of `data_seed + epoch`."""
+    """A `RandomSampler` whose order is a function of `data_seed + epoch`.
+
+    Args:
+        *args: Arguments of `RandomSampler`.
+        data_seed: The seed. The default is torch's.
+        **kwargs: Arguments of `RandomSampler`.
+    """
 
     def __init__(self, *args: Any, data_seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -27,11 +33,26 @@ class SeedableRandomSampler(RandomSampler):
         self.epoch += 1
 
     def set_epoch(self, epoch: int) -> None:
+        """Say which epoch comes next.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         self.epoch = epoch
 
 
 class BatchSamplerShard(BatchSharder, BatchSampler):
-    """One process's share of a batch sampler. See `DataLoaderConfiguration` for the options."""
+    """One rank's shard of a batch sampler.
+
+    Args:
+        batch_sampler: Gives the batches of indices for all ranks.
+        num_processes: The number of shards.
+        process_index: The shard to take.
+        split_batches: Whether to cut each batch into one part per rank, instead of giving whole batches to the ranks in
+            turn.
+        even_batches: Whether to fill the last batches with samples from the epoch's start, so that all ranks get as
+            many.
+    """
 
     def __init__(
         self,
@@ -53,7 +74,7 @@ class BatchSamplerShard(BatchSharder, BatchSampler):
 
     @property
     def total_length(self) -> int:
-        """The number of batches over all processes."""
+        """The number of batches over all ranks."""
         return len(cast(Sized, self.batch_sampler))
 
     def __len__(self) -> int:
@@ -70,7 +91,17 @@ class BatchSamplerShard(BatchSharder, BatchSampler):
 
 
 class IterableDatasetShard(BatchSharder, IterableDataset[Any]):
-    """One process's share of a stream that every process reads whole."""
+    """One rank's shard of an iterable dataset, which every rank reads whole.
+
+    Args:
+        dataset: Gives the samples for all ranks.
+        batch_size: The batch size of the loader that will read this shard.
+        drop_last: Whether to drop the last samples if they do not fill a batch on every rank.
+        num_processes: The number of shards.
+        process_index: The shard to take.
+        split_batches: Whether to cut each batch into one part per rank, instead of giving whole batches to the ranks in
+            turn.
+    """
 
     def __init__(
         self,
@@ -90,6 +121,11 @@ class IterableDatasetShard(BatchSharder, IterableDataset[Any]):
         return getattr(self.dataset, name)
 
     def set_epoch(self, epoch: int) -> None:
+        """Tell the dataset which epoch comes next, if it has `set_epoch`.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
 

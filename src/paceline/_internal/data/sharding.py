@@ -1,4 +1,4 @@
-"""Which process gets which batch. Pure logic: nothing is loaded here, and nothing is sent."""
+"""Which rank gets which batch. Pure logic: nothing is loaded here, and nothing is sent."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class SourceBatch(NamedTuple):
 
 
 class RankBatch(NamedTuple):
-    """What one process gets."""
+    """What one rank gets."""
 
     content: Any
     size: int
@@ -31,7 +31,7 @@ class RankBatch(NamedTuple):
 
 @dataclass(slots=True)
 class GlobalBatch:
-    """A part for each process. Processes beyond the parts repeat the last one, as fillers."""
+    """A part for each rank. Ranks beyond the parts repeat the last one, as padding batches."""
 
     parts: list[RankBatch]
     first: int
@@ -39,7 +39,7 @@ class GlobalBatch:
     padding_on_demand: bool = False
     step: StepPosition | None = None
 
-    def for_rank(self, rank: int, processes: int) -> InfoAndBatch:
+    def for_rank(self, rank: int, ranks: int) -> InfoAndBatch:
         index = min(rank, len(self.parts) - 1)
         part, is_padding = self.parts[index], index != rank
         info = BatchInfo(
@@ -49,8 +49,8 @@ class GlobalBatch:
             after=self.last.position + 1,
             round_real=sum(part.real for part in self.parts),
             is_padding=is_padding,
-            round_has_padding=len(self.parts) < processes,
-            padding_on_demand=self.padding_on_demand and len(self.parts) < processes,
+            round_has_padding=len(self.parts) < ranks,
+            padding_on_demand=self.padding_on_demand and len(self.parts) < ranks,
             step=self.step,
             snapshot=self.last.snapshot if self.step is None or self.step.is_ending else None,
         )
@@ -68,13 +68,13 @@ def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 
 class BatchSharder:
-    """Deals batches that are lists. The attributes are read at each iteration, since Trainer overwrites some.
+    """Shards batches that are lists. The attributes are read at each iteration, since Trainer overwrites some.
 
     Attributes:
         batch_size: The size of a full batch, or `None` if sizes vary.
-        step_samples: `global_batch_size`, to deal one optimizer step at a time.
-        pads: False to keep processes in step by fillers alone, so that no batch mixes real and repeated samples.
-        pads_alone: Pad the last batch even on one process, for a device that compiles each shape.
+        step_samples: `global_batch_size`, to shard one optimizer step at a time.
+        pads: False to keep ranks in step by padding batches alone, so that no batch mixes real and repeated samples.
+        pads_alone: Pad the last batch even on one rank, for a device that compiles each shape.
     """
 
     pads_alone = False
@@ -114,13 +114,13 @@ class BatchSharder:
         return self.step_samples // self.batch_size if self.step_samples and self.batch_size else None
 
     def shard_batches(self, batches: Iterable[SourceBatch], pad: bool = True) -> Iterator[InfoAndBatch]:
-        """This process's share."""
+        """This rank's shard."""
         return (each.for_rank(self.process_index, self.num_processes) for each in self.rounds(batches, pad))
 
     def rounds(
         self, batches: Iterable[SourceBatch], pad: bool = True, head: list[SourceBatch] | None = None
     ) -> Iterator[GlobalBatch]:
-        """Every process's share. Padding comes from `head`, or the first pieces. `pad=False` is for evaluation."""
+        """Every rank's shard. Padding comes from `head`, or the first batches. `pad=False` is for evaluation."""
         if self.step_samples is not None and pad:
             return self._step_rounds(batches)
         if self.num_processes == 1 and not (self.pads_alone and self.batch_size):
@@ -146,21 +146,21 @@ class BatchSharder:
             yield step
 
     def count(self, batches: int, last_size: int | None = None) -> int:
-        """How many batches this process gets, out of `batches`."""
-        processes = self.num_processes
+        """How many batches this rank gets, out of `batches`."""
+        ranks = self.num_processes
         if self.batches_per_step is not None:
             steps, rest = divmod(batches, self.batches_per_step)
-            return steps * math.ceil(self.batches_per_step / processes) + math.ceil(rest / processes)
+            return steps * math.ceil(self.batches_per_step / ranks) + math.ceil(rest / ranks)
         ragged = self.pads and not self.even_batches
-        if self.split_batches and processes > 1:
+        if self.split_batches and ranks > 1:
             return batches - bool(ragged and last_size and last_size <= self.process_index * self._part_size)
-        rounds, rest = divmod(batches, processes)
+        rounds, rest = divmod(batches, ranks)
         if self.drop_last and self.pads:
             return rounds
         return rounds + (rest > (self.process_index if ragged else 0))
 
     def fill(self, group: list[SourceBatch], head: list[SourceBatch]) -> list[RankBatch] | None:
-        """Equal parts for all processes from a short last round. None if it cannot be padded."""
+        """Equal parts for all ranks from a short last round. None if it cannot be padded."""
         if self.batch_size is None:
             repeats = itertools.islice(itertools.cycle(head), self.num_processes - len(group))
             return _whole(group).parts + [RankBatch(batch.content, batch.size, 0) for batch in repeats]
@@ -173,7 +173,7 @@ class BatchSharder:
         return parts
 
     def cut(self, batch: SourceBatch, head: list[SourceBatch], pad: bool) -> list[RankBatch]:
-        """One batch as a part for each process."""
+        """One batch as a part for each rank."""
         size = self._part_size if batch.size <= self.batch_size else math.ceil(batch.size / self.num_processes)
         samples = list(batch.content)
         if pad:
@@ -188,9 +188,9 @@ class BatchSharder:
         return int(self.batch_size // self.num_processes)
 
     def _step_rounds(self, batches: Iterable[SourceBatch]) -> Iterator[GlobalBatch]:
-        processes = self.num_processes
+        ranks = self.num_processes
         for step in self.steps(batches):
-            groups = [step[start : start + processes] for start in range(0, len(step), processes)]
+            groups = [step[start : start + ranks] for start in range(0, len(step), ranks)]
             samples = sum(batch.size for batch in step)
             for index, group in enumerate(groups):
                 global_batch = _whole(group)

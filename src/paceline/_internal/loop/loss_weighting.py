@@ -1,4 +1,4 @@
-"""Scaling each loss so that a step's gradient is the weighted mean over all its batches, on all processes."""
+"""Scaling each loss so that a step's gradient is the weighted mean over all its batches, on all ranks."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Contribution(NamedTuple):
         batch: Identifies the batch, which may have several calls.
         fraction: Its part of the step's gradient, if no weight is given.
         ends_step: No further batch follows before the optimizer steps.
-        batches: How many batches a full step has, over all processes.
+        batches: How many batches a full step has, over all ranks.
         parameters: Gives the tensors whose gradients the window holds.
     """
 
@@ -39,7 +39,7 @@ class Contribution(NamedTuple):
 
 @dataclass
 class _Window:
-    """A step's batches so far, on this process. They are scaled by weight / reference until the total is known."""
+    """A step's batches so far, on this rank. They are scaled by weight / reference until the total is known."""
 
     is_weighted: bool
     batch: Any = None
@@ -55,7 +55,7 @@ class LossWeighting:
     """Never reads a weight that is on the device, so it adds no wait.
 
     Attributes:
-        rounds_alike: Scale each batch the same on any number of processes, at the price of one pass over the
+        rounds_alike: Scale each batch the same on any number of ranks, at the price of one pass over the
             gradients. In 16 bits, the scale decides what is rounded away and what overflows.
         reference: A power of two near the last step's total weight. It keeps gradients in fp16's range, and being a
             power of two it changes no other rounding.
@@ -80,34 +80,34 @@ class LossWeighting:
             window = self._windows[call.window] = _Window(call.weight is not None)
         if window.is_weighted != (call.weight is not None):
             raise UsageError("Some backward calls of this step have weight=, and some do not. Give it to all or none.")
-        processes = self._strategy.data_group.size
+        ranks = self._strategy.data_group.size
         if is_repeat:
             _check_same_weight(window.given, call.weight)
         else:
-            self._add_batch(window, call, processes)
+            self._add_batch(window, call, ranks)
         scale = window.weight if window.reference is None else window.weight / window.reference
         held_elsewhere = not self._strategy.keeps_gradients_local and window.batches > 1
         if not (self.rounds_alike or (window.is_weighted and held_elsewhere)):
             if not window.is_weighted:
-                return scale * processes, None
+                return scale * ranks, None
             if window.correction is None:
                 return scale, None
             if window.batches > 1 and not is_repeat:
                 self._strategy.scale_gradients(call.parameters(), window.correction)
             return scale * window.correction, None
-        if window.correction is None or (processes == 1 and not window.is_weighted):
+        if window.correction is None or (ranks == 1 and not window.is_weighted):
             return scale, None
         correction = self._tensor(window.correction)
         if is_repeat:
             self._strategy.scale_gradients(call.parameters(), 1 / correction)
         return scale, correction
 
-    def _add_batch(self, window: _Window, call: Contribution, processes: int) -> None:
+    def _add_batch(self, window: _Window, call: Contribution, ranks: int) -> None:
         window.batch, window.given = call.batch, call.weight
         window.batches += 1
         if call.weight is None:
             window.weight = 0.0 if call.is_padding else call.fraction
-            window.correction = processes if call.ends_step else None
+            window.correction = ranks if call.ends_step else None
             return
         group = self._strategy.data_group
         weight = self._tensor(_checked(call.weight))
@@ -118,8 +118,8 @@ class LossWeighting:
         window.total = window.total + window.weight
         if call.ends_step:
             total = group.all_reduce(window.total)
-            # The strategy divides by the number of processes. With no weight at all, the gradients are zero already.
-            window.correction = torch.where(total > 0, window.reference * processes / total, 1.0)
+            # The strategy divides by the number of ranks. With no weight at all, the gradients are zero already.
+            window.correction = torch.where(total > 0, window.reference * ranks / total, 1.0)
             self.reference = torch.where(total > 0, _power_of_two_near(total), self.reference)
 
     def _tensor(self, value: Weight) -> torch.Tensor:

@@ -1,1 +1,1 @@
-"""The ways in which a process comes by its batches."""
+"""The ways in which a rank comes by its batches."""

@@ -1,4 +1,4 @@
-"""The interface of a feed."""
+"""The interface of a batch source."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ _OLD_NAMES = {"dealer": "sharder", "_persistent_engine": "_persistent_copy"}  # 
 
 @dataclass
 class SourceStart:
-    """How one pass over a loader is to run.
+    """How one iteration over a loader is to run.
 
     Attributes:
-        peers: The processes that iterate together.
-        seed: Set under `global_batch_size`: all randomness of the pass derives from it.
-        skip: How many of this process's batches to leave out.
+        peers: The ranks that iterate together.
+        seed: Set under `global_batch_size`: all randomness of the iteration derives from it.
+        skip: How many of this rank's batches to leave out.
         consumed: The position up to which an earlier run got.
         step_start: The position at which the optimizer step that was then under way began.
         keep_first: Give the first batch even if it is skipped, since padding comes from it.
-        pad: False to use fillers instead of repeated samples.
-        joined: Processes may finish at different times, so they must not wait for each other.
+        pad: False to use padding batches instead of repeated samples.
+        joined: Ranks may finish at different times, so they must not wait for each other.
         on_arrival: Called once, just before the first batch that is not skipped is read.
     """
 
@@ -53,7 +53,7 @@ class SourceStart:
 
 
 class BatchSource(ABC):
-    """Yields one process's batches, each with its ticket."""
+    """Yields one rank's batches, each with its `BatchInfo`."""
 
     def __init__(self, loader: DataLoader[Any], sharder: BatchSharder, stateful: bool = False) -> None:
         self.loader = loader

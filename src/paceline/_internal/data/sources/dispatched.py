@@ -1,4 +1,4 @@
-"""Dealing batches after they are read: by the main process for all, or by each process for itself."""
+"""Sharding batches after they are read: by the main rank for all, or by each rank for itself."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ SliceFunction = Callable[..., Any]
 
 
 class CollatedSource(BatchSource):
-    """Every process reads every batch, and keeps its own."""
+    """Every rank reads every batch, and keeps its own."""
 
     def __init__(self, reader: BatchSource, sharder: BatchSharder, slice_fn: SliceFunction | None = None) -> None:
         super().__init__(reader.loader, sharder, reader.stateful)
@@ -75,12 +75,12 @@ class CollatedSource(BatchSource):
 
 
 class DispatchedSource(CollatedSource):
-    """The main process reads every batch, and sends the others theirs."""
+    """The main rank reads every batch, and sends the others theirs."""
 
     def open(self, start: SourceStart) -> Iterator[InfoAndBatch]:
         if start.peers.size == 1:
             return super().open(start)
-        # Processes that hold parts of one model share a rank of the data.
+        # Ranks that hold parts of one model get the same shard of the data.
         ranks = start.peers.all_gather_object("the start of a dispatched loader", self.sharder.process_index)
         return self._send(start, ranks) if start.peers.rank == 0 else self._receive(start)
 
@@ -104,12 +104,12 @@ class DispatchedSource(CollatedSource):
             raise
 
     def _receive(self, start: SourceStart) -> Iterator[InfoAndBatch]:
-        # Starting a loader draws one seed. Drawing it here too keeps equally seeded processes equal.
+        # Starting a loader draws one seed. Drawing it here too keeps equally seeded ranks equal.
         torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
         message: Any
         while (message := start.peers.scatter_object(None)) is not None:
             if isinstance(message, str):
-                raise CollectiveError(f"The main process failed to read a batch: {message}")
+                raise CollectiveError(f"The main rank failed to read a batch: {message}")
             yield message
 
 

@@ -1,4 +1,4 @@
-"""Iterable data sets."""
+"""Iterable datasets."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class IterableSource(BatchSource):
 
 
 class ShardedIterableSource(BatchSource):
-    """Every process reads all samples, and collates its own."""
+    """Every rank reads all samples, and collates its own."""
 
     sharder: IterableDatasetShard
 

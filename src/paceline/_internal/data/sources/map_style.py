@@ -1,4 +1,4 @@
-"""Map-style data sets: indices are dealt, so a process loads only what it uses."""
+"""Map-style datasets: indices are sharded, so a rank loads only what it uses."""
 
 from __future__ import annotations
 
@@ -125,7 +125,7 @@ class MapStyleSource(BatchSource):
         return source_batches(batches if self._batched else ([index] for index in batches))
 
     def _real_samples_of_own_shard(self) -> int | None:
-        """A `DistributedSampler` repeats samples to give all processes as many."""
+        """A `DistributedSampler` repeats samples to give all ranks as many."""
         sampler = self._own_sharding
         if sampler is None or sampler.num_replicas == 1:
             return None
@@ -134,5 +134,5 @@ class MapStyleSource(BatchSource):
     def _miscount(self) -> UsageError:
         return UsageError(
             f"{type(self.loader).__name__} does not yield one batch for each entry of its batch sampler, so it cannot "
-            "be divided between processes. Prepare a plain DataLoader, and wrap the result."
+            "be sharded over ranks. Prepare a plain DataLoader, and wrap the result."
         )

@@ -1,4 +1,4 @@
-"""Loaders that already give each process its own share."""
+"""Loaders that already give each rank its own shard."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from paceline._internal.data.sources.base import BatchSource, SourceStart
 
 
 class PreshardedSource(BatchSource):
-    """Passes batches through. A process whose share ends early gets fillers until all have ended."""
+    """Passes batches through. A rank whose shard ends early gets padding batches until all have ended."""
 
     def __init__(self, reader: BatchSource, even_batches: bool) -> None:
         super().__init__(reader.loader, BatchSharder(even_batches=even_batches), reader.stateful)
@@ -35,7 +35,7 @@ class PreshardedSource(BatchSource):
         latest: InfoAndBatch | None = None
         for after in itertools.count(max(start.skip, start.consumed) + 1):
             item = next(items, None)
-            reals = torch.zeros(peers.size, dtype=torch.int64)
+            reals = torch.zeros(peers.size, dtype=torch.int64, device="cpu")
             reals[peers.rank] = -1 if item is None else item[0].real
             active = (peers.all_reduce(reals) >= 0).nonzero().flatten().tolist()
             if not active:
