@@ -1,6 +1,7 @@
 """A strategy of a user's own, written with public names only."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -206,6 +207,14 @@ def test_state_of_another_number_of_ranks_is_left_out_with_a_warning(folder):
         other.load_state(folder / "run")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
     assert not any(each.any() for each in strategy.residuals.values())
+
+
+@cases.on(1)
+def test_an_accelerator_pickles_with_its_strategy():
+    accelerator, model = train(TopHalf(), count=4)
+    twin, twin_model = pickle.loads(pickle.dumps((accelerator, model)))
+    assert twin.prepare(twin_model) is twin_model
+    torch.testing.assert_close(twin.get_state_dict(twin_model), model.state_dict())
 
 
 @cases.on(1)

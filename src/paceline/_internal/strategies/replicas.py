@@ -30,6 +30,15 @@ class Replicas:
         self._changed: set[int] = set()
         self._watched: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The hooks do not follow a copy of a parameter, so a copy of this object watches afresh."""
+        models = [model for known in self._models if (model := known()) is not None]
+        return vars(self) | {"_models": models, "_paused": [], "_changed": set(), "_watched": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        models = [weakref.ref(model) for model in state["_models"]]
+        vars(self).update(state, _models=models, _watched=weakref.WeakValueDictionary())
+
     def equalise(self, model: nn.Module) -> None:
         """Give every rank the weights of rank 0, as DDP does."""
         if not self.follows(model) and any(parameter.requires_grad for parameter in model.parameters()):
