@@ -72,7 +72,7 @@ class Collector:
     def collect(self, engine_options: dict[str, Any]) -> Contents:
         run, transaction = self._run, self._transaction
         engines = run.models("engine")
-        if engines or run.models("dtensor"):
+        if engines or run.models("dtensor") or any(map(run.access.is_sharded, run.optimizers())):
             transaction.require_room_for_shards()
         if engine_options and not engines:
             process.warn(f"save_state does not use {', '.join(engine_options)}: such options are for DeepSpeed.")
