@@ -52,7 +52,7 @@ class Checkpointing(AcceleratorBase):
         blocking: bool = True,
         **save_model_func_kwargs: Any,
     ) -> Any:
-        """Save everything that is prepared or registered, and the random state. Call it on all processes.
+        """Save everything that is prepared or registered, and the random state. Call it on all ranks.
 
         The checkpoint appears whole or not at all, also where it replaces another.
 
@@ -159,7 +159,7 @@ class Checkpointing(AcceleratorBase):
         return _register(self._checkpoints.run.load_hooks, hook)
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        """Like `torch.save`, on the main process, or with `save_on_each_node` on one process of each node.
+        """Like `torch.save`, on the main process, or with `save_on_each_node` on one rank of each node.
 
         Args:
             obj: What to save.
@@ -175,7 +175,7 @@ class Checkpointing(AcceleratorBase):
         max_shard_size: int | str = "10GB",
         safe_serialization: bool = True,
     ) -> None:
-        """Save a model's weights as `from_pretrained` loads them. If it is sharded, all processes must call.
+        """Save a model's weights as `from_pretrained` loads them. If it is sharded, all ranks must call.
 
         Args:
             model: The model, prepared or not.

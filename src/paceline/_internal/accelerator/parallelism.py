@@ -43,12 +43,12 @@ class Parallelism(AcceleratorBase):
 
     @property
     def should_save_model(self) -> bool:
-        """Whether this process must take part when the model is saved: all do if it is split, else the main one."""
+        """Whether this rank must take part when the model is saved: all do if it is sharded, else only rank 0."""
         return self._strategy.state_layout != "replicated" or self.is_main_process
 
     @property
     def data_parallel_rank(self) -> int:
-        """Which copy of the model this process belongs to: its place along `dp_replicate`."""
+        """Which copy of the model this rank belongs to: its place along `dp_replicate`."""
         return self._rank_along("dp_replicate")
 
     @property
@@ -80,7 +80,7 @@ class Parallelism(AcceleratorBase):
         """Wrap one batch's forward and backward pass. Without context parallelism this does nothing.
 
         Args:
-            buffers: Every tensor of the batch that has a sequence dimension. Each is cut, in place, to this process's
+            buffers: Every tensor of the batch that has a sequence dimension. Each is cut, in place, to this rank's
                 part, and made whole again at the end.
             buffer_seq_dims: That dimension, for each.
             no_restore_buffers: Those that need not be made whole again.

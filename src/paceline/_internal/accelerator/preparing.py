@@ -242,7 +242,7 @@ class Preparing(DataLoaders):
         return self.split_batches or self.scheduler_unit == "step"
 
     def _batch_sizes(self) -> list[int]:
-        """Each prepared loader's samples per process and batch, where it says."""
+        """Each prepared loader's samples per rank and batch, where it says."""
         shards = self._strategy.data_group.size
         return [size // shards for loader in self._dataloaders if (size := loader.total_batch_size)]
 

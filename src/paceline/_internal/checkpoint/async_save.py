@@ -71,7 +71,7 @@ class AsyncSaver:
         """Wait for the save in flight, and raise its error unless the script has seen it.
 
         Args:
-            peers: Given if all processes are calling. They then raise together or not at all.
+            peers: Given if all ranks are calling. They then raise together or not at all.
         """
         save, error = self._save, None
         if save is not None:

@@ -1,4 +1,4 @@
-"""What can go wrong with a checkpoint, and how every process gets to hear of it."""
+"""What can go wrong with a checkpoint, and how every rank gets to hear of it."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ class MissingCheckpointError(CheckpointError, ValueError):
     """There is no checkpoint at that place."""
 
 
-def together(group: Group, operation: str, work: Callable[[], T]) -> list[T]:
-    """Every process's result of `work`. If it fails on one it raises on all, so that none is left waiting."""
+def run_on_all_ranks(group: Group, operation: str, work: Callable[[], T]) -> list[T]:
+    """Every rank's result of `work`. If it fails on one it raises on all, so that none is left waiting."""
     error: Exception | None = None
     result: Any = None
     try:
@@ -59,10 +59,10 @@ def together(group: Group, operation: str, work: Callable[[], T]) -> list[T]:
     raise kind(f"On rank {rank}: {message}")
 
 
-def everyone_succeeds(group: Group, operation: str, work: Callable[[], T]) -> T:
+def all_ranks_succeed(group: Group, operation: str, work: Callable[[], T]) -> T:
     """Like `together`, for a result that stays on its process."""
     results: list[T] = []
-    together(group, operation, lambda: results.append(work()))
+    run_on_all_ranks(group, operation, lambda: results.append(work()))
     return results[0]
 
 

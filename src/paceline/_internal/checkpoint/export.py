@@ -32,7 +32,7 @@ def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: 
     Args:
         obj: What to save.
         f: A path, a URL or an open binary file.
-        save_on_each_node: Write on the first process of every machine.
+        save_on_each_node: Write on the first rank of every node.
         safe_serialization: Write a dict of tensors as safetensors. Tied tensors are written under each name.
     """
     obj = xla.on_host(obj)

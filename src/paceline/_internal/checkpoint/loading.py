@@ -10,7 +10,7 @@ from torch import nn
 
 from paceline._internal.checkpoint import matching, names, rank_state, serialization
 from paceline._internal.checkpoint.dataloader_state import ResumePoint
-from paceline._internal.checkpoint.errors import CheckpointError, DamagedCheckpointError, together
+from paceline._internal.checkpoint.errors import CheckpointError, DamagedCheckpointError, run_on_all_ranks
 from paceline._internal.checkpoint.reading import open_state
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.verification import Opened
@@ -21,7 +21,7 @@ from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 
 class CheckpointLoader:
-    """All processes call `read` and then `apply`.
+    """All ranks call `read` and then `apply`.
 
     Args:
         position: Also put the loaders where they were.
@@ -55,7 +55,7 @@ class CheckpointLoader:
             )
 
     def read(self) -> None:
-        together(self._group, "load_state (read)", self._read)
+        run_on_all_ranks(self._group, "load_state (read)", self._read)
         if self._checkpoint.manifest is None:
             self._warn_of_gaps()
         if self._position:
@@ -63,14 +63,16 @@ class CheckpointLoader:
 
     def apply(self) -> ResumePoint:
         run = self._run
-        together(self._group, "load_state (strategy)", lambda: rank_state.restore_strategy(run, self._own, self._group))
+        run_on_all_ranks(
+            self._group, "load_state (strategy)", lambda: rank_state.restore_strategy(run, self._own, self._group)
+        )
         if run.load_hooks:
-            together(self._group, "load_state (hooks)", self._call_hooks)
-        return together(self._group, "load_state (apply)", self._apply)[self._group.rank]
+            run_on_all_ranks(self._group, "load_state (hooks)", self._call_hooks)
+        return run_on_all_ranks(self._group, "load_state (apply)", self._apply)[self._group.rank]
 
     def _read(self) -> None:
         run, prepared = self._run, self._run.loop.prepared
-        self._read_process_state()
+        self._read_rank_state()
         for index in range(len(prepared.models)):
             choices = names.safe_model(index), names.pickled_model(index), names.sharded_model(index)
             name = next(filter(self._has, choices), None)
@@ -104,9 +106,9 @@ class CheckpointLoader:
                 self._run.access.engine_types, checkpoint.path / file, f"{checkpoint.origin}/{file}"
             )
 
-    def _read_process_state(self) -> None:
-        checkpoint, world, saved = self._checkpoint, self._run.world, self._saved_processes()
-        name = names.process_state(world.rank % saved)
+    def _read_rank_state(self) -> None:
+        checkpoint, world, saved = self._checkpoint, self._run.world, self._saved_ranks()
+        name = names.rank_state_file(world.rank % saved)
         if name not in checkpoint.files:
             raise DamagedCheckpointError(
                 f"The checkpoint {checkpoint.origin} is damaged: {name} is missing. Load another one."
@@ -117,12 +119,12 @@ class CheckpointLoader:
             self._own = rank_state.borrowed(self._own)
         rank_state.check(self._run, self._own, self._position)
 
-    def _saved_processes(self) -> int:
+    def _saved_ranks(self) -> int:
         ranks = [names.rank_of(file) for file in self._checkpoint.files if names.is_state_file(file)]
         return 1 + max((rank for rank in ranks if rank is not None), default=0)
 
     def _warn_of_gaps(self) -> None:
-        checkpoint, world, saved = self._checkpoint, self._run.world, self._saved_processes()
+        checkpoint, world, saved = self._checkpoint, self._run.world, self._saved_ranks()
         if rank_state.is_pacelines(self._own):
             process.warn(f"{checkpoint.origin} has lost its {names.MANIFEST}, so it is loaded without verification.")
         elif self._position:
@@ -139,7 +141,7 @@ class CheckpointLoader:
             )
         if saved < world.size:
             process.warn(
-                f"{checkpoint.origin} has no {names.process_state(saved)}: it is lost, or fewer processes saved the "
+                f"{checkpoint.origin} has no {names.rank_state_file(saved)}: it is lost, or fewer processes saved the "
                 "checkpoint. Processes without a file of their own keep their random state."
             )
 
@@ -221,7 +223,7 @@ class CheckpointLoader:
         return any(file == name or file.startswith(f"{name}/") for file in self._checkpoint.files)
 
     def _stored(self, name: str, is_for_shards: bool = False, root: str = "state") -> SavedState:
-        # Each process needs only a slice of a whole file, and mapping it reads no more than that.
+        # Each rank needs only a slice of a whole file, and mapping it reads no more than that.
         mapped = {"mmap": True, "map_location": "cpu"} if is_for_shards else {}
         return open_state(self._checkpoint, name, self._file_options | mapped, root)
 

@@ -13,7 +13,7 @@ from paceline._internal.checkpoint.errors import (
     CheckpointError,
     DamagedCheckpointError,
     MissingCheckpointError,
-    together,
+    run_on_all_ranks,
 )
 from paceline._internal.checkpoint.loading import CheckpointLoader
 from paceline._internal.checkpoint.participation import all_ranks_participate
@@ -37,7 +37,7 @@ _KEPT_BY_DEFAULT = 3
 
 
 class CheckpointManager:
-    """All processes call its methods together, except as `attendance` allows.
+    """All ranks call its methods together, except as `participation` allows.
 
     Args:
         project: Gives the configuration, which scripts change and replace.
@@ -48,19 +48,19 @@ class CheckpointManager:
     ) -> None:
         self.run = run
         self._project = project
-        self._background, self._snapshots, self._warnings = AsyncSaver(), Stager(), process.Warnings()
+        self._async_saver, self._stager, self._warnings = AsyncSaver(), Stager(), process.Warnings()
         self._has_loaded = False
-        self._automatic: PeriodicCheckpoint | None = None
+        self._periodic: PeriodicCheckpoint | None = None
         if every.value is not None:
-            self._series(str(every))
-            self._automatic = PeriodicCheckpoint(
+            self._retention(str(every))
+            self._periodic = PeriodicCheckpoint(
                 run, every.value, partial(self.save, None, blocking=False), self._save_last
             )
-            run.loop.callbacks.add(self._automatic)
+            run.loop.callbacks.add(self._periodic)
             self._limit()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_background": AsyncSaver(), "_snapshots": Stager()}
+        return vars(self) | {"_async_saver": AsyncSaver(), "_stager": Stager()}
 
     def save(
         self,
@@ -73,7 +73,7 @@ class CheckpointManager:
         run.loop.end_step()  # So that the callbacks' state includes it.
         if output_dir is not None and blocking and not project.automatic_checkpoint_naming:
             folder = folder_at(output_dir)
-            world = self._attending("save_state", folder)
+            world = self._participants("save_state", folder)
             if world is not run.world and run.world.rank != 0:
                 process.warn(
                     "The main process has saved alone, so its checkpoint lacks this process's random state. Call "
@@ -81,36 +81,36 @@ class CheckpointManager:
                     True,
                 )
                 return str(folder)
-        self._background.finish(world)
+        self._async_saver.finish(world)
         target, number, afterwards = self._target(output_dir)
         self._warn_if_mid_step()
-        channel = None if blocking else background_group(world)
+        async_group = None if blocking else background_group(world)
         transaction = Transaction(target, world, project.save_on_each_node)
         with transaction.discarded_on_error():
             contents = Collector(run, world, transaction, safe_serialization).collect(engine_options or {})
-            if channel is not None:
-                together(world, "save_state (copy)", lambda: contents.detach(self._snapshots))
+            if async_group is not None:
+                run_on_all_ranks(world, "save_state (copy)", lambda: contents.detach(self._stager))
 
         def write() -> str:
-            contents.write(transaction, channel or world, afterwards)
+            contents.write(transaction, async_group or world, afterwards)
             return str(target)
 
-        result: str | SaveFuture = self._background.start(write) if channel is not None else write()
+        result: str | SaveFuture = self._async_saver.start(write) if async_group is not None else write()
         if number is not None:
             project.iteration = number + 1
-        if not blocking and channel is None:
+        if not blocking and async_group is None:
             self._warnings.once("blocking", "Gloo cannot connect the processes, so background saves block instead.")
             return SaveFuture.finished(str(target))
         return result
 
     def load(self, input_dir: Place | None, file_options: dict[str, Any], model_options: dict[str, Any]) -> None:
         if input_dir is not None:
-            group = self._attending("load_state", folder_at(input_dir))
-            self._background.finish(group)
+            group = self._participants("load_state", folder_at(input_dir))
+            self._async_saver.finish(group)
             self._load(folder_at(input_dir), group, False, file_options, model_options, None)
             return
-        self._background.finish(self.run.world)
-        folders = self._series("load_state without a folder").newest_first(also_named=False)
+        self._async_saver.finish(self.run.world)
+        folders = self._retention("load_state without a folder").newest_first(also_named=False)
         if not folders:
             raise MissingCheckpointError(
                 f"There is no numbered checkpoint under {self._project().project_dir}. Pass a folder, or call "
@@ -121,9 +121,9 @@ class CheckpointManager:
     def resume(
         self, input_dir: Place | None, file_options: dict[str, Any], model_options: dict[str, Any]
     ) -> ResumePoint:
-        self._background.finish(self.run.world)
+        self._async_saver.finish(self.run.world)
         folders = (
-            self._series("resume()").newest_first(also_named=True) if input_dir is None else [folder_at(input_dir)]
+            self._retention("resume()").newest_first(also_named=True) if input_dir is None else [folder_at(input_dir)]
         )
         if not folders:
             return ResumePoint()
@@ -135,14 +135,14 @@ class CheckpointManager:
         return self._load_first_good(folders, True, file_options, model_options)
 
     def finish(self) -> None:
-        """Needs no other process, since some scripts end their training on the main one only."""
+        """Needs no other rank, since some scripts end their training on the main process only."""
         try:
-            self._background.finish()
+            self._async_saver.finish()
         finally:
-            self._snapshots.release()
+            self._stager.release()
 
-    def _attending(self, operation: str, folder: Folder) -> Group:
-        """All processes, or this one alone."""
+    def _participants(self, operation: str, folder: Folder) -> Group:
+        """All ranks, or this one alone."""
         run = self.run
         prepared = run.loop.prepared
         reason = run.access.why_all_must_save(prepared.optimizers) if operation == "save_state" else None
@@ -165,7 +165,7 @@ class CheckpointManager:
 
     def _save_last(self) -> str:
         try:
-            self._background.finish(self.run.world)
+            self._async_saver.finish(self.run.world)
         except CheckpointError as error:
             process.warn(f"The save before this last one failed: {error}")
         return str(self.save(None))
@@ -175,22 +175,22 @@ class CheckpointManager:
         project = self._project()
         if output_dir is not None and not project.automatic_checkpoint_naming:
             return folder_at(output_dir), None, lambda: None
-        series, limit = self._series("A numbered checkpoint (save_state got no folder to use)"), self._limit()
+        retention, limit = self._retention("A numbered checkpoint (save_state got no folder to use)"), self._limit()
         if output_dir is not None:
             self._warnings.once(
                 "output_dir",
                 f"automatic_checkpoint_naming is on, so the checkpoint goes under project_dir and not to {output_dir}.",
             )
-        number = series.next_number(project.iteration)
+        number = retention.next_number(project.iteration)
         if number > project.iteration and limit is not None and not self._has_loaded:
             self._warnings.once(
                 "not resumed",
                 f"{project.project_dir} has checkpoints of an earlier run, which this one has not loaded and will "
                 "delete as it saves its own. Call accelerator.resume() after prepare(), or use another project_dir.",
             )
-        return series.folder(number), number, lambda: series.prune(limit)
+        return retention.folder(number), number, lambda: retention.prune(limit)
 
-    def _series(self, purpose: str) -> Retention:
+    def _retention(self, purpose: str) -> Retention:
         project_dir = self._project().project_dir
         if project_dir is None:
             raise SettingError(f"{purpose} needs a project folder. Pass Accelerator(project_dir=...).")
@@ -199,7 +199,7 @@ class CheckpointManager:
     def _limit(self) -> int | None:
         limit = self._project().total_limit
         if limit is None:
-            return None if self._automatic is None else _KEPT_BY_DEFAULT
+            return None if self._periodic is None else _KEPT_BY_DEFAULT
         if not isinstance(limit, int) or limit < 1:
             raise SettingError(f"total_limit is {limit!r}, but it must be a whole number of at least 1, or None.")
         return limit
@@ -250,6 +250,6 @@ class CheckpointManager:
             failures.append(error)
             return None
         self._has_loaded = True
-        if self._automatic is not None and group is self.run.world:
-            self._automatic.forget_steps()
+        if self._periodic is not None and group is self.run.world:
+            self._periodic.forget_steps()
         return start

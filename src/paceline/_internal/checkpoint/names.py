@@ -46,7 +46,7 @@ def callback(name: str) -> str:
     return f"callback_{name}.pkl"
 
 
-def process_state(rank: int) -> str:
+def rank_state_file(rank: int) -> str:
     return f"random_states_{rank}.pkl"
 
 

@@ -1,7 +1,7 @@
-"""Finding out whether the other processes take part in a save or a load.
+"""Finding out whether the other ranks take part in a save or a load.
 
 Scripts written for Accelerate, diffusers' examples among them, often call `save_state` on the main process only. A
-collective would then hang, so the processes first announce themselves through torch's key-value store.
+collective would then hang, so the ranks first announce themselves through torch's key-value store.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def all_ranks_participate(world: Group, operation: str, name: str, step: int, wa
     store, topic = world.cpu_group.get_group_store(), f"paceline/{operation}/{name}"
     stack = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe())]
     line = xxhash.xxh3_64_hexdigest(ascii(stack).encode())
-    # Tells a process that names another folder, such as a temporary one of its own, not to wait for the main one.
+    # Tells a rank that names another folder, such as a temporary one of its own, not to wait for rank 0.
     left_key = tracker.next_key(f"paceline/left/{line}/{step}")
     if world.rank == 0:
         is_together = tracker.decide(store, topic, f"alone at {step}", world.size - 1, line, waits_long)

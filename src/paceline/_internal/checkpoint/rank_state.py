@@ -1,4 +1,4 @@
-"""What each process saves for itself: its random generators, its loaders' positions and the step counts."""
+"""What each rank saves for itself: its random generators, its loaders' positions and the step counts."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def capture(run: TrainingState) -> dict[str, Any]:
     loop, device = run.loop, run.loop.strategy.process.device
     own = {
         "steps": loop.steps,
-        "division": _division(run),
+        "division": _sharding(run),
         "loaders": run.positions.capture(),
         "loader_seed": run.seeds().base,
         **run.access.get_rank_state(loop.prepared.models),
@@ -45,7 +45,7 @@ def capture(run: TrainingState) -> dict[str, Any]:
 
 
 def borrowed(state: dict[str, Any]) -> dict[str, Any]:
-    """What a process without a file can use of another's. With its generators, the two would draw the same noise."""
+    """What a rank without a file can use of another's. With its generators, the two would draw the same noise."""
     shared = {name: state[name] for name in ("step", _OWN) if name in state}
     for record in state.get(_OWN, {}).get("loaders", ()):
         record["state"] = for_another_rank(record["state"])
@@ -73,7 +73,7 @@ def restore(run: TrainingState, state: dict[str, Any], position: bool) -> Resume
         loop.weighting.reference = None if reference is None else reference.to(loop.strategy.process.device)
         epoch = run.positions.restore(own["loaders"], position)
         if position:
-            _warn_of_changes(own["division"], _division(run), run)
+            _warn_of_changes(own["division"], _sharding(run), run)
     elif position:
         loop.steps = 0
     if "random_state" in state:
@@ -85,7 +85,7 @@ def is_pacelines(state: dict[str, Any]) -> bool:
     return _OWN in state
 
 
-def _division(run: TrainingState) -> dict[str, Any]:
+def _sharding(run: TrainingState) -> dict[str, Any]:
     loop = run.loop
     return {"processes": loop.strategy.data_group.size, "global_batch_size": loop.global_batch_size.value}
 
@@ -98,13 +98,14 @@ def _warn_of_changes(saved: dict[str, Any], now: dict[str, Any], run: TrainingSt
             "repeated or missed in this epoch. Use the earlier value to continue exactly."
         )
     elif now["global_batch_size"] is None and saved["processes"] != now["processes"]:
-        has_pace = any(getattr(each, "advances_per_step", 1) > 1 for each in run.loop.prepared.schedulers)
-        has_pace |= bool(run.loop.prepared.schedulers) and now["processes"] == 1
+        affects_schedule = any(getattr(each, "advances_per_step", 1) > 1 for each in run.loop.prepared.schedulers)
+        affects_schedule |= bool(run.loop.prepared.schedulers) and now["processes"] == 1
         process.warn(
             f"The checkpoint was saved on {saved['processes']} processes, and now there are {now['processes']}. The "
             "result will differ from an unbroken run's: the samples in a step, the steps in an epoch, dropout and "
-            f"other random draws{', the pace of the learning-rate schedule' * has_pace}, and perhaps the order of "
-            "this epoch, which repeats or misses samples. Set global_batch_size from the start to make them the same."
+            f"other random draws{', the pace of the learning-rate schedule' * affects_schedule}, and perhaps the order "
+            "of this epoch, which repeats or misses samples. Set global_batch_size from the start to make them the "
+            "same."
         )
 
 

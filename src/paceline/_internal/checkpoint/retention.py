@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from paceline._internal.checkpoint import names
-from paceline._internal.checkpoint.errors import together
+from paceline._internal.checkpoint.errors import run_on_all_ranks
 from paceline._internal.checkpoint.storage.base import Folder
 from paceline._internal.checkpoint.storage.local import LocalFolder
 from paceline._internal.runtime.distributed.group import Group
@@ -15,7 +15,7 @@ class Retention:
     def __init__(self, project: Folder, group: Group) -> None:
         self._project, self._group = project, group
         self._root = project.child("checkpoints")
-        # Any machine's disk may hold something that the others lack. A store is the same for all.
+        # Any node's disk may hold something that the others lack. A store is the same for all.
         self._looks = group.rank == 0 or isinstance(project, LocalFolder)
 
     def folder(self, number: int) -> Folder:
@@ -27,12 +27,12 @@ class Retention:
         def highest() -> int:
             return max([at_least - 1, *(self._numbers() if self._looks else ())])
 
-        return max(together(self._group, "save_state (number)", highest)) + 1
+        return max(run_on_all_ranks(self._group, "save_state (number)", highest)) + 1
 
     def newest_first(self, also_named: bool) -> list[Folder]:
         """The numbered checkpoints, and with `also_named` those that the script saved under names of its own."""
         times: dict[tuple[str, ...], float] = {}
-        for found in together(self._group, "load_state (list)", lambda: self._times(also_named)):
+        for found in run_on_all_ranks(self._group, "load_state (list)", lambda: self._times(also_named)):
             times.update({path: max(time, times.get(path, time)) for path, time in found.items()})
         numbers = {path: _number_of(path) for path in times}
         latest = 0.0

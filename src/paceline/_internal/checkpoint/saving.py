@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from paceline._internal.checkpoint import dcp, names, rank_state, serialization
-from paceline._internal.checkpoint.errors import together
+from paceline._internal.checkpoint.errors import run_on_all_ranks
 from paceline._internal.checkpoint.staging import Stager
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.transaction import Transaction
@@ -23,7 +23,7 @@ from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 @dataclass
 class Contents:
-    """What this process writes, by file or folder name.
+    """What this rank writes, by file or folder name.
 
     Attributes:
         states: Still to be serialised.
@@ -38,10 +38,10 @@ class Contents:
     parts: dict[str, list[torch.Tensor]] = field(default_factory=dict)
     stager: Stager | None = None
 
-    def detach(self, snapshots: Stager) -> None:
+    def detach(self, stager: Stager) -> None:
         """Stop sharing memory with the run."""
-        self.states, self.parts = snapshots.take((self.states, self.parts))
-        self.stager = snapshots
+        self.states, self.parts = stager.take((self.states, self.parts))
+        self.stager = stager
 
     def write(self, transaction: Transaction, group: Group, afterwards: Callable[[], None]) -> None:
         with transaction.discarded_on_error():
@@ -62,7 +62,7 @@ class Contents:
 
 
 class Collector:
-    """The processes of `group` collect together."""
+    """The ranks of `group` collect together."""
 
     def __init__(self, run: TrainingState, group: Group, transaction: Transaction, safe_serialization: bool) -> None:
         self._group = group
@@ -78,21 +78,21 @@ class Collector:
             process.warn(f"save_state does not use {', '.join(engine_options)}: such options are for DeepSpeed.")
         weights = [run.access.get_model_state(model) for model in run.replicated_models()]
         if run.save_hooks:
-            together(self._group, "save_state (hooks)", lambda: self._call_hooks(weights))
+            run_on_all_ranks(self._group, "save_state (hooks)", lambda: self._call_hooks(weights))
             transaction.run(self._group, "beside", transaction.deliver_files_beside)
         for index, model in engines.items():
             # An engine may communicate, so it begins only if the step before has succeeded everywhere.
             folder = transaction.staged / names.engine(index)
             transaction.run(self._group, "engine", partial(folder.mkdir, exist_ok=True))
             transaction.run(self._group, "engine", partial(run.access.save_engine, model, folder, **engine_options))
-        together(self._group, "save_state (collect)", lambda: self._collect(weights))
-        own = self._contents.finished.pop(names.process_state(self._group.rank))
+        run_on_all_ranks(self._group, "save_state (collect)", lambda: self._collect(weights))
+        own = self._contents.finished.pop(names.rank_state_file(self._group.rank))
         by_rank = {self._group.rank: own}
         if transaction.is_scattered:
-            # Every copy gets them all, so that it is enough for any machine.
-            everyones = self._group.all_gather_object("save_state (processes)", own)
-            by_rank = dict(enumerate(everyones)) if transaction.is_keeper else {}
-        self._contents.finished.update({names.process_state(rank): data for rank, data in by_rank.items()})
+            # Every copy gets them all, so that it is enough for any node.
+            of_all_ranks = self._group.all_gather_object("save_state (processes)", own)
+            by_rank = dict(enumerate(of_all_ranks)) if transaction.is_writer else {}
+        self._contents.finished.update({names.rank_state_file(rank): data for rank, data in by_rank.items()})
         return self._contents
 
     def _call_hooks(self, weights: list[dict[str, Any]]) -> None:
@@ -105,7 +105,7 @@ class Collector:
         for index, model in run.models("dtensor").items():
             self._add_sharded(names.sharded_model(index), "model", run.access.get_model_state(model))
         for index, optimizer in enumerate(run.optimizers()):
-            state, outline = run.access.get_optimizer_state(optimizer, self._group, self._transaction.keepers)
+            state, outline = run.access.get_optimizer_state(optimizer, self._group, self._transaction.writers)
             if outline is None:
                 self._add(names.optimizer(index), state)
             else:
@@ -120,7 +120,7 @@ class Collector:
             self._add(names.SCALER, run.scaler.state_dict())
         for index, state in run.numbered(weights).items():
             self._add_weights(index, state)
-        self._contents.finished[names.process_state(self._group.rank)] = _serialised(rank_state.capture(run))
+        self._contents.finished[names.rank_state_file(self._group.rank)] = _serialised(rank_state.capture(run))
 
     def _add_weights(self, index: int, state: dict[str, Any]) -> None:
         require_materialised(state)
@@ -132,14 +132,14 @@ class Collector:
     def _add(self, name: str, state: Any) -> None:
         if dcp.is_sharded(state):
             self._add_sharded(names.sharded(name), "state", state)
-        elif self._transaction.is_keeper:
+        elif self._transaction.is_writer:
             self._contents.states[name] = state
 
     def _add_sharded(self, folder: str, root: str, state: Any, outline: Any = None) -> None:
         """`outline` describes the whole, if `state` lacks tensors that other ranks write."""
         self._transaction.require_room_for_shards()
         structure, self._contents.plans[folder], self._contents.parts[folder] = dcp.split(root, state)
-        if self._transaction.is_keeper:
+        if self._transaction.is_writer:
             self._contents.finished[f"{folder}/{names.STRUCTURE}"] = _serialised(
                 structure if outline is None else outline
             )

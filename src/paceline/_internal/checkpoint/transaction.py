@@ -1,4 +1,4 @@
-"""One save by all processes: write aside, wait for everyone, commit, and only then remove the old."""
+"""One save by all ranks: write aside, wait for everyone, commit, and only then remove the old."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from paceline._internal.checkpoint import names
-from paceline._internal.checkpoint.errors import CheckpointError, CheckpointWriteError, together
+from paceline._internal.checkpoint.errors import CheckpointError, CheckpointWriteError, run_on_all_ranks
 from paceline._internal.checkpoint.manifest import Digest, Manifest
 from paceline._internal.checkpoint.storage import durable_io
 from paceline._internal.checkpoint.storage.base import Folder
@@ -26,12 +26,12 @@ _THREADS = 4
 
 
 class Transaction:
-    """The processes that see one staging folder form a site, and one of them leads it.
+    """The ranks that see one staging folder form a site, and one of them leads it.
 
     Attributes:
         staged: Where files are written. It has the target's own name, since save hooks may read that.
-        keepers: The ranks that commit a checkpoint: the main process, and with `on_each_node` every site's leader.
-        is_scattered: The processes write to several file systems.
+        writers: The ranks that commit a checkpoint: the main process, and with `on_each_node` every site's leader.
+        is_scattered: The ranks write to several file systems.
     """
 
     def __init__(self, target: Folder, group: Group, on_each_node: bool) -> None:
@@ -57,14 +57,14 @@ class Transaction:
             self._site = self.run(group, "begin", lambda: int((self._scratch.root / ".leader").read_text()))
         leaders = sorted(set(self._site))
         self.is_scattered = len(leaders) > 1 and not self._is_remote
-        self.keepers = leaders if self._on_each_node else [0]
+        self.writers = leaders if self._on_each_node else [0]
 
     @property
-    def is_keeper(self) -> bool:
-        return self._rank in self.keepers
+    def is_writer(self) -> bool:
+        return self._rank in self.writers
 
     def run(self, group: Group, phase: str, work: Callable[[], T]) -> list[T]:
-        """Do file work on every process. A failure on one raises on all."""
+        """Do file work on every rank. A failure on one raises on all."""
 
         def explained() -> T:
             try:
@@ -78,10 +78,10 @@ class Transaction:
                     f"{outcome} is whole. Check the free space and the permissions, and save again."
                 ) from error
 
-        return together(group, f"save_state ({phase})", explained)
+        return run_on_all_ranks(group, f"save_state ({phase})", explained)
 
     def path_for(self, file: str) -> Path:
-        """Where this process writes a file of its own."""
+        """Where this rank writes a file of its own."""
         self._own_files.add(file)
         return self.staged / file
 
@@ -104,16 +104,16 @@ class Transaction:
             )
 
     def commit(self, group: Group, step: int, afterwards: Callable[[], None]) -> None:
-        """Turn what is staged into the checkpoint. Keepers call `afterwards` once it is safe everywhere."""
+        """Turn what is staged into the checkpoint. Writer ranks call `afterwards` once it is safe everywhere."""
         listings = self.run(group, "list", self._list_files)
-        digests = self.run(group, "sync", lambda: self._take(self._share_of(listings)))
+        digests = self.run(group, "sync", lambda: self._take(self._files_to_digest(listings)))
         manifest = Manifest(self._id, self._created, step, self._processes)
-        # Copies on two machines may differ, in batch-norm statistics for one. Each manifest describes the nearest.
+        # Copies on two nodes may differ, in batch-norm statistics for one. Each manifest describes the nearest.
         for rank in sorted(range(group.size), key=lambda rank: self._site[rank] == self._site[self._rank]):
             manifest.files.update(digests[rank])
-        self.run(group, "seal", lambda: self.target.seal(self.staged, manifest) if self.is_keeper else None)
+        self.run(group, "seal", lambda: self.target.seal(self.staged, manifest) if self.is_writer else None)
         self._may_have_committed = True
-        self.run(group, "commit", lambda: self.target.commit(self.staged, manifest) if self.is_keeper else None)
+        self.run(group, "commit", lambda: self.target.commit(self.staged, manifest) if self.is_writer else None)
         self.run(group, "tidy", lambda: self._tidy(afterwards))
 
     @contextmanager
@@ -121,8 +121,8 @@ class Transaction:
         try:
             yield
         except BaseException:
-            # If another machine has committed, the files staged here belong to its checkpoint.
-            if self._is_leader and not (self._may_have_committed and len(self.keepers) > 1):
+            # If another node has committed, the files staged here belong to its checkpoint.
+            if self._is_leader and not (self._may_have_committed and len(self.writers) > 1):
                 with suppress(Exception):
                     self._scratch.remove()
                     if self._is_remote and self._rank == 0:
@@ -146,7 +146,7 @@ class Transaction:
         (self._scratch.root / ".leader").write_text(str(self._rank))
 
     def _list_files(self) -> tuple[list[str], list[str]]:
-        """This process's files, and those of unknown origin. All look, since NFS may hide a peer's new files."""
+        """This rank's files, and those of unknown origin. All look, since NFS may hide a peer's new files."""
         present = durable_io.files_under(self.staged)
         if names.MANIFEST in present:
             raise CheckpointError(f"A save hook wrote {names.MANIFEST}, which is Paceline's. Choose another name.")
@@ -154,17 +154,17 @@ class Transaction:
         own = self._own_files | shards
         return sorted(own), [f for f in present if f not in own and (self._is_leader or names.rank_of(f) is None)]
 
-    def _share_of(self, listings: list[tuple[list[str], list[str]]]) -> list[str]:
-        """The files that this process syncs and sums: its own, and the unclaimed ones that it is the first to see."""
-        site, share = self._site[self._rank], listings[self._rank][0]
-        is_kept = self._is_remote or site in self.keepers
-        peers = [rank for rank, other in enumerate(self._site) if self._is_remote or other in (site, site * is_kept)]
+    def _files_to_digest(self, listings: list[tuple[list[str], list[str]]]) -> list[str]:
+        """The files that this rank syncs and checksums: its own, and the unclaimed ones that it is the first to see."""
+        site, assigned = self._site[self._rank], listings[self._rank][0]
+        has_writer = self._is_remote or site in self.writers
+        peers = [rank for rank, other in enumerate(self._site) if self._is_remote or other in (site, site * has_writer)]
         taken = {file for rank in peers for file in listings[rank][0]}
         taken.update(file for rank in peers if rank < self._rank for file in listings[rank][1])
-        share = share + [file for file in listings[self._rank][1] if file not in taken]
-        if share and not is_kept:
+        assigned = assigned + [file for file in listings[self._rank][1] if file not in taken]
+        if assigned and not has_writer:
             self.require_room_for_shards()
-        return share
+        return assigned
 
     def _take(self, files: Iterable[str]) -> dict[str, Digest]:
         with ThreadPoolExecutor(_THREADS) as pool:
@@ -183,7 +183,7 @@ class Transaction:
     def _tidy(self, afterwards: Callable[[], None]) -> None:
         if self._is_leader:
             self._scratch.remove()
-        if not self.is_keeper:
+        if not self.is_writer:
             return
         self.target.tidy()
         try:

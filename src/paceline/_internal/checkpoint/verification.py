@@ -1,4 +1,4 @@
-"""Giving every process a verified folder to read a checkpoint from."""
+"""Giving every rank a verified folder to read a checkpoint from."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from paceline._internal.checkpoint import names
 from paceline._internal.checkpoint.errors import (
     DamagedCheckpointError,
     MissingCheckpointError,
-    everyone_succeeds,
-    together,
+    all_ranks_succeed,
+    run_on_all_ranks,
 )
 from paceline._internal.checkpoint.manifest import Manifest
 from paceline._internal.checkpoint.storage import durable_io
@@ -41,7 +41,7 @@ class Opened:
     Attributes:
         path: Holds all the files. It is the checkpoint's own folder, unless files had to be brought together.
         manifest: None for a checkpoint of Accelerate's.
-        group: The processes that read it.
+        group: The ranks that read it.
     """
 
     origin: Folder
@@ -53,7 +53,7 @@ class Opened:
 
 @contextmanager
 def opened(folder: Folder, group: Group) -> Iterator[Opened]:
-    """All processes call. Nothing is written to the checkpoint, so it may be read-only."""
+    """All ranks call. Nothing is written to the checkpoint, so it may be read-only."""
     id = group.all_gather_object("load_state", new_id())[0]
     claimed: list[Scratch] = []
     try:
@@ -68,7 +68,7 @@ def opened(folder: Folder, group: Group) -> Iterator[Opened]:
 
 
 def _claim(scratch: Scratch, claimed: list[Scratch]) -> bool:
-    """One process of each machine fills the temporary folder."""
+    """One rank of each node fills the temporary folder."""
     if scratch.claim("loading", private=True):
         claimed.append(scratch)
         clear_abandoned(scratch.root.parent)
@@ -82,7 +82,7 @@ def _download(folder: RemoteFolder, group: Group, scratch: Scratch, claimed: lis
             raise _missing(folder)
         return manifest, list(manifest.files) if manifest else folder.files()
 
-    manifest, files = together(group, "load_state (find)", lambda: look() if group.rank == 0 else (None, []))[0]
+    manifest, files = run_on_all_ranks(group, "load_state (find)", lambda: look() if group.rank == 0 else (None, []))[0]
     source = folder.child(manifest.folder) if manifest and manifest.folder else folder
     view = scratch.root / folder.name
 
@@ -99,25 +99,27 @@ def _download(folder: RemoteFolder, group: Group, scratch: Scratch, claimed: lis
                 faults = dict(zip(files, pool.map(fetch, files), strict=True))
             _require_no_faults(folder, {file: fault for file, fault in faults.items() if fault})
 
-    together(group, "load_state (download)", fill)
+    run_on_all_ranks(group, "load_state (download)", fill)
     return Opened(folder, view, set(files), manifest, group)
 
 
 def _gather(folder: LocalFolder, group: Group, id: str, claimed: list[Scratch]) -> Opened:
     """Verify the copy that each site sees, and fill its gaps from the other sites."""
-    sights = together(group, "load_state (find)", lambda: _look_at(folder))
+    sights = run_on_all_ranks(group, "load_state (find)", lambda: _look_at(folder))
     sites = [site for site, _ in sights]
     times = [created for _, created in sights]
     if all(created is None for created in times):
         return _unverified(folder, group)
     newest = max(range(group.size), key=lambda rank: times[rank] or 0)
-    manifests = together(group, "load_state (find)", lambda: folder.manifest() if group.rank == newest else None)
+    manifests = run_on_all_ranks(
+        group, "load_state (find)", lambda: folder.manifest() if group.rank == newest else None
+    )
     manifest = manifests[newest]
     assert manifest is not None
     peers = [rank for rank, site in enumerate(sites) if site == sites[group.rank]]
     by_size = sorted(manifest.files, key=lambda file: -manifest.files[file].size)
-    share = by_size[peers.index(group.rank) :: len(peers)]
-    reports = together(group, "load_state (verify)", lambda: _verify(folder, manifest, share))
+    assigned = by_size[peers.index(group.rank) :: len(peers)]
+    reports = run_on_all_ranks(group, "load_state (verify)", lambda: _verify(folder, manifest, assigned))
 
     holders = {file: rank for rank, (found, _) in enumerate(reports) for file in found}
     faults = {file: fault for _, each in reversed(reports) for file, fault in each.items() if file not in holders}
@@ -134,7 +136,7 @@ def _gather(folder: LocalFolder, group: Group, id: str, claimed: list[Scratch]) 
             for file, place in here.items():
                 _link(places[place] / file, view / file)
 
-    together(group, "load_state (link)", link)
+    run_on_all_ranks(group, "load_state (link)", link)
     for file in sorted({file for _, each in reports for file in each}):
         source = places[here[file]] / file if group.rank == holders[file] else None
         _send(group, holders[file], source, view / file if claimed and file not in here else None)
@@ -142,7 +144,7 @@ def _gather(folder: LocalFolder, group: Group, id: str, claimed: list[Scratch]) 
 
 
 def _look_at(folder: LocalFolder) -> tuple[str, float | None]:
-    """Something that is equal for processes that see the very same files, and when those were saved."""
+    """Something that is equal for ranks that see the very same files, and when those were saved."""
     path, manifest = folder.manifest_path(), folder.manifest()
     if path is None or manifest is None:
         return f"{socket.gethostname()}:{folder}", None
@@ -156,7 +158,7 @@ def _verify(folder: LocalFolder, manifest: Manifest, files: list[str]) -> tuple[
     for path in (place / names.MANIFEST for place in (*places, folder.path)):
         own = Manifest.from_bytes(path.read_bytes(), str(path)) if path.is_file() else None
         if own is not None and own.id == manifest.id:
-            manifest = own  # It has the checksums of this machine's copies.
+            manifest = own  # It has the checksums of this node's copies.
             break
 
     def find(file: str) -> int | str:
@@ -175,7 +177,7 @@ def _unverified(folder: LocalFolder, group: Group) -> Opened:
             raise _missing(folder)
         return set(durable_io.files_under(folder.path))
 
-    return Opened(folder, folder.path, everyone_succeeds(group, "load_state (find)", look), None, group)
+    return Opened(folder, folder.path, all_ranks_succeed(group, "load_state (find)", look), None, group)
 
 
 def _link(source: Path, link: Path) -> None:
@@ -187,7 +189,7 @@ def _link(source: Path, link: Path) -> None:
 
 
 def _send(group: Group, holder: int, source: Path | None, destination: Path | None) -> None:
-    """Copy a file from one process to those that give a destination."""
+    """Copy a file from one rank to those that give a destination."""
 
     def read(offset: int) -> bytes:
         if source is None:
@@ -203,8 +205,8 @@ def _send(group: Group, holder: int, source: Path | None, destination: Path | No
                 file.write(block)
 
     for offset in itertools.count(0, _BLOCK):
-        block = group.broadcast_object(everyone_succeeds(group, "load_state (send)", partial(read, offset)), holder)
-        everyone_succeeds(group, "load_state (receive)", partial(append, block))
+        block = group.broadcast_object(all_ranks_succeed(group, "load_state (send)", partial(read, offset)), holder)
+        all_ranks_succeed(group, "load_state (receive)", partial(append, block))
         if len(block) < _BLOCK:
             return
 
@@ -220,5 +222,5 @@ def _require_no_faults(folder: Folder, faults: dict[str, str]) -> None:
 
 def _missing(folder: Folder) -> MissingCheckpointError:
     inner = [name for name in folder.entries() if name == "checkpoints" or names.number_of(name) is not None]
-    cure = f"Look in {folder.child(inner[-1])}." if inner else "Pass a folder that save_state wrote."
-    return MissingCheckpointError(f"There is no checkpoint in {folder}. {cure}")
+    fix = f"Look in {folder.child(inner[-1])}." if inner else "Pass a folder that save_state wrote."
+    return MissingCheckpointError(f"There is no checkpoint in {folder}. {fix}")

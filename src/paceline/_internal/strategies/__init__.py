@@ -1,1 +1,1 @@
-"""Ways to spread a model over processes. `registry` chooses one, and nothing else asks which."""
+"""Ways to spread a model over ranks. `registry` chooses one, and nothing else asks which."""

@@ -39,13 +39,13 @@ class RunShape(NamedTuple):
 
 
 class Strategy:
-    """Gradients are averaged over the processes of `data_group`.
+    """Gradients are averaged over the ranks of `data_group`.
 
     Attributes:
         keeps_gradients_local: While synchronisation is skipped, everything accumulated so far is in `.grad`.
         state_layout: How the models that it trains are laid out.
         state: Gets and sets the state of models and optimizers, for checkpoints.
-        shards_optimizer: The weights are replicated, but each has one process that updates it for all.
+        shards_optimizer: The weights are replicated, but each has one rank that updates it for all.
     """
 
     distributed_type = DistributedType.NO
@@ -61,7 +61,7 @@ class Strategy:
 
     @property
     def data_group(self) -> Group:
-        """One process for each shard of the data, this one among them. Its rank is the shard's."""
+        """One rank for each shard of the data, this one among them. Its rank in the group is the shard's number."""
         return self.process.world
 
     def takes_as_optimizer(self, value: object) -> bool:
@@ -101,7 +101,7 @@ class Strategy:
         return None
 
     def adapt_loader(self, loader: PreparedLoader) -> None:
-        """A loader has just been divided."""
+        """A loader has just been sharded."""
         loader.uses_side_stream = self.options.fast_path
 
     def callbacks(self) -> Sequence[Callback]:
@@ -121,11 +121,11 @@ class Strategy:
     def context_parallel(
         self, models: Sequence[nn.Module], buffers: Sequence[torch.Tensor], dims: Sequence[int], keep: Iterable[Any]
     ) -> AbstractContextManager[Any]:
-        """Give each process its part of the buffers' sequences. Those in `keep` stay split afterwards."""
+        """Give each rank its part of the buffers' sequences. Those in `keep` stay split afterwards."""
         return nullcontext()
 
     def join_sequence_parts(self, loss: torch.Tensor, weight: Any) -> tuple[torch.Tensor, Any]:
-        """From the loss and weight of this process's part of a batch, to a weight that all its parts share."""
+        """From the loss and weight of this rank's part of a batch, to a weight that all its parts share."""
         return loss, weight
 
     def gradient_receivers(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -143,7 +143,7 @@ class Strategy:
         return nullcontext()
 
     def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
-        """Let processes run different numbers of steps."""
+        """Let ranks run different numbers of steps."""
         return nullcontext()
 
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:

@@ -60,7 +60,7 @@ class CustomStrategy(ABC):
         """Replace each parameter's `.grad` by the mean over the ranks, or by an estimate that is the same on all.
 
         All ranks call this together, with autograd off, after the last backward pass of an optimizer step and before
-        gradients are clipped. A job of one process never calls it.
+        gradients are clipped. A job of one rank never calls it.
 
         Args:
             parameters: Those that have got a gradient on any rank, in the same order on all. On a rank that has not

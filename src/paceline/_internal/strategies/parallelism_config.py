@@ -1,4 +1,4 @@
-"""`ParallelismConfig`: how many processes each kind of parallelism gets."""
+"""`ParallelismConfig`: how many ranks each kind of parallelism gets."""
 
 from __future__ import annotations
 
@@ -90,11 +90,11 @@ class ParallelismConfig:
 
     Args:
         dp_replicate_size: Copies of the model, each with its own data.
-        dp_shard_size: Processes that shard one copy with FSDP, each with its own data.
-        tp_size: Processes that split each layer's matrices, and share their data.
-        cp_size: Processes that split each sequence, with ring attention. They also shard the weights.
+        dp_shard_size: Ranks that shard one copy with FSDP, each with its own data.
+        tp_size: Ranks that split each layer's matrices, and share their data.
+        cp_size: Ranks that split each sequence, with ring attention. They also shard the weights.
         cp_backend: The implementation of context parallelism. Only `torch` exists.
-        sp_size: Processes that split each sequence, with DeepSpeed's Ulysses.
+        sp_size: Ranks that split each sequence, with DeepSpeed's Ulysses.
         sp_backend: The implementation of sequence parallelism. Only `deepspeed` exists.
         tp_handler: Options of tensor parallelism.
         cp_handler: Options of context parallelism.
@@ -206,7 +206,7 @@ class ParallelismConfig:
         """The mesh for the sizes as they are now. The first call for them must be made on every rank.
 
         Args:
-            joined: This process's place in the job.
+            joined: This rank's place in the job.
         """
         self.check(joined.place.size)
         return mesh_of(joined, self.sizes)
@@ -215,7 +215,7 @@ class ParallelismConfig:
         """The mesh that an Accelerator with this config uses.
 
         Args:
-            device_type: The type of this process's device, such as `"cuda"`.
+            device_type: The type of this rank's device, such as `"cuda"`.
         """
         joined = process.init(cpu=device_type == "cpu")
         if joined.device.type != device_type:
@@ -226,7 +226,7 @@ class ParallelismConfig:
         """The same as `build_device_mesh`.
 
         Args:
-            device_type: Default: the type of this process's device.
+            device_type: Default: the type of this rank's device.
         """
         return self.build_device_mesh(device_type or process.current().device.type)
 
@@ -234,7 +234,7 @@ class ParallelismConfig:
         """Raise, and suggest sizes that fit, unless the sizes multiply to the number of processes.
 
         Args:
-            processes: The number of processes in the job.
+            ranks: The number of processes in the job.
         """
         if self.total_size == processes:
             return

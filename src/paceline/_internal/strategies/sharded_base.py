@@ -18,8 +18,8 @@ from paceline._internal.strategies.base import Strategy, StrategyOptions
 from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs
 
 
-def share_copies(tensors: Iterable[torch.Tensor], group: Group) -> None:
-    """Give every process the first one's values of the tensors that all hold whole, as DDP does."""
+def broadcast_replicated(tensors: Iterable[torch.Tensor], group: Group) -> None:
+    """Broadcast from rank 0 the tensors that every rank holds whole, as DDP does."""
     for tensor in tensors if group.size > 1 else ():
         if (
             type(tensor.data) is torch.Tensor
@@ -33,7 +33,7 @@ def share_copies(tensors: Iterable[torch.Tensor], group: Group) -> None:
 
 
 class ShardedStrategyBase(Strategy):
-    """No process holds all of the training state, so all must take part in every step."""
+    """No rank holds all of the training state, so all must take part in every step."""
 
     keeps_gradients_local = False
 

@@ -65,7 +65,7 @@ class Folder(ABC):
     def holds_checkpoint(self) -> bool:
         """Whether something was saved here, be it whole or damaged."""
         try:
-            return self.manifest() is not None or names.process_state(0) in self.entries()
+            return self.manifest() is not None or names.rank_state_file(0) in self.entries()
         except CheckpointError:
             return True
 

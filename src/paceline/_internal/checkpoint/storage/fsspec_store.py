@@ -38,8 +38,8 @@ def folder_at(place: str | os.PathLike[str]) -> Folder:
     try:
         return RemoteFolder(text.rstrip("/"), *fsspec.core.url_to_fs(text.rstrip("/")))
     except ImportError as error:
-        cure = f". Run: pip install {missing}" if (missing := getattr(error.__cause__, "name", None)) else ""
-        raise MissingPackageError(f"Storage at {text} needs another package: {error}{cure}") from None
+        fix = f". Run: pip install {missing}" if (missing := getattr(error.__cause__, "name", None)) else ""
+        raise MissingPackageError(f"Storage at {text} needs another package: {error}{fix}") from None
     except ValueError as error:
         raise SettingError(f"{text} is not a URL that fsspec knows: {error}") from None
 

@@ -47,7 +47,7 @@ class LocalFolder(Folder):
         return (self.manifest_path() or self.path).stat().st_mtime
 
     def places_of(self, manifest: Manifest) -> list[Path]:
-        """Where a checkpoint's files may be. A machine that stopped before its own commit has them in scratch."""
+        """Where a checkpoint's files may be. A node that stopped before its own commit has them in scratch."""
         staged = [Scratch.within(parent, manifest.id).root / self.name for parent in (self.path, self.path.parent)]
         return [path for path in (self.path / JOURNAL, *staged) if path.is_dir()] + [self.path / manifest.folder]
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from paceline._internal.checkpoint import dcp
-from paceline._internal.checkpoint.errors import CheckpointError, everyone_succeeds
+from paceline._internal.checkpoint.errors import CheckpointError, all_ranks_succeed
 from paceline._internal.checkpoint.serialization import load_pickled, save_pickled
 from paceline._internal.checkpoint.storage.durable_io import remove_tree, sync
 from paceline._internal.core.errors import PacelineError, SettingError
@@ -148,7 +148,7 @@ def on_all(task: str, work: Callable[[], T]) -> T:
         except Exception as error:
             raise CheckpointError(f"Rank {process.current().world.rank} cannot {task}: {error}.") from error
 
-    return everyone_succeeds(process.current().world, "a file of Trainer's", explained)
+    return all_ranks_succeed(process.current().world, "a file of Trainer's", explained)
 
 
 def on_main(task: str, work: Callable[[], T]) -> T | None:

@@ -1,7 +1,7 @@
 """Giving DDP the gradient buckets that it had when the checkpoint was saved.
 
 After its first backward pass DDP rearranges its buckets, in the order in which the gradients arrived. With three
-processes or more, a number's place in a bucket decides the order of its sum, and so its rounding. A resumed run would
+ranks or more, a number's place in a bucket decides the order of its sum, and so its rounding. A resumed run would
 take its first step with the initial buckets, and differ from an unbroken one in the last bit.
 """
 
@@ -24,7 +24,7 @@ def arrival_order(model: nn.Module) -> list[int] | None:
 
 
 def replay(model: nn.Module, order: list[int] | None) -> None:
-    """Show DDP a backward pass of zeros that arrive in `order`. All processes call."""
+    """Show DDP a backward pass of zeros that arrive in `order`. All ranks call."""
     wrapper = _rearranging_wrapper(model)
     if wrapper is None or order is None or any(ddp.arrival_times(wrapper)):
         return

@@ -1,4 +1,4 @@
-"""Compressing gradients on their way between processes."""
+"""Compressing gradients on their way between ranks."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def register_torch_hook(
             state = powerSGD_hook.PowerSGDState(state, **options)
         except (TypeError, ValueError) as error:
             raise SettingError(f"comm_state_option is {dict(options)}, which PowerSGD refuses: {error}") from None
-    # PowerSGD starts collectives from callbacks. gloo runs those in threads, in an order that differs by process.
+    # PowerSGD starts collectives from callbacks. gloo runs those in threads, in an order that differs by rank.
     _register(model, state, function, one_at_a_time=hook in LOW_RANK and model.device_type == "cpu")
 
 
@@ -56,7 +56,7 @@ def _forgetting_overflows(power_sgd: Hook) -> Hook:
         if (error := state.error_dict.get(bucket.index())) is not None:
             error.nan_to_num_(0.0, 0.0, 0.0)
         if (factor := state.q_memory_dict.get(bucket.index())) is not None:
-            # All processes must have the same factor. Asking first whether one is needed would stall a GPU.
+            # All ranks must have the same factor. Asking first whether one is needed would stall a GPU.
             fresh = torch.empty_like(factor).normal_(generator=torch.Generator(factor.device).manual_seed(state.iter))
             factor.copy_(factor.where(factor.isfinite(), fresh))
         return power_sgd(state, bucket)
@@ -123,25 +123,25 @@ class _ReduceScatterIn8Bits:
 
 
 def _all_reduce_in_8_bits(group: dist.ProcessGroup, bucket: Any) -> torch.futures.Future[torch.Tensor]:
-    """The two halves of an all-reduce. Values are added in fp32, so rounding does not grow with the processes."""
+    """The two halves of an all-reduce. Values are added in fp32, so rounding does not grow with the ranks."""
     gradients: torch.Tensor = bucket.buffer()
     size = group.size()
     parts = nn.functional.pad(gradients, (0, -gradients.numel() % size)).view(size, -1)
     mine = _pack(_sum_of_my_part(parts, group).div_(size)[None])[0]
-    everyones = mine.new_empty((size, mine.numel()))
+    of_all_ranks = mine.new_empty((size, mine.numel()))
     length = parts.shape[1]
 
     def finish(gathered: torch.futures.Future[Any]) -> torch.Tensor:
         gathered.value()  # Raises if the collective failed.
-        return gradients.copy_(_unpack(everyones, length).flatten()[: gradients.numel()])
+        return gradients.copy_(_unpack(of_all_ranks, length).flatten()[: gradients.numel()])
 
-    work = dist.all_gather(list(everyones), mine, group=group, async_op=True)
+    work = dist.all_gather(list(of_all_ranks), mine, group=group, async_op=True)
     future: torch.futures.Future[torch.Tensor] = work.get_future().then(finish)
     return future
 
 
 def _sum_of_my_part(parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Row `r` of every process's `parts` goes to process `r`, which adds them up."""
+    """Row `r` of every rank's `parts` goes to rank `r`, which adds them up."""
     outgoing = _pack(parts)
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=group)

@@ -1,4 +1,4 @@
-"""Distributed data parallel: every process holds the whole model."""
+"""Distributed data parallel: every rank holds the whole model."""
 
 from __future__ import annotations
 

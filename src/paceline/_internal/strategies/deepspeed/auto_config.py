@@ -120,10 +120,14 @@ class EngineConfig(HfDeepSpeedConfig):
                 f"has {'both' if has_own else 'neither'}. Give it one."
             )
         elif has_own:
-            # The total is counted as for a prepared scheduler, which advances once per process.
+            # The total is counted as for a prepared scheduler, which advances once per rank.
             total = scheduler.total_num_steps and math.ceil(scheduler.total_num_steps / run.scheduler_advances)
-            rate = self.get_value("optimizer.params.lr") or scheduler.optimizer.param_groups[0]["lr"]
-            values = {"warmup_min_lr": 0, "warmup_max_lr": rate, "warmup_num_steps": scheduler.warmup_num_steps}
+            learning_rate = self.get_value("optimizer.params.lr") or scheduler.optimizer.param_groups[0]["lr"]
+            values = {
+                "warmup_min_lr": 0,
+                "warmup_max_lr": learning_rate,
+                "warmup_num_steps": scheduler.warmup_num_steps,
+            }
             for name, value in (values | {"total_num_steps": total} | scheduler.kwargs).items():
                 self.fill(f"scheduler.params.{name}", value)
 

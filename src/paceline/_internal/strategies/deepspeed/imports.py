@@ -16,7 +16,7 @@ _NEED_LOCAL_RANKS = ("checkpoint.use_node_local_storage", "zero_optimization.pip
 
 
 def load_deepspeed(process: DistributedContext) -> Any:
-    """DeepSpeed, on this process's device and in its group."""
+    """DeepSpeed, on this rank's device and in its group."""
     on_cpu = process.device.type == "cpu"
     if on_cpu:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -48,7 +48,7 @@ def export_device_index(process: DistributedContext) -> None:
 
 
 def require_true_local_ranks(config: HfDeepSpeedConfig, process: DistributedContext) -> None:
-    """Refuse the options that need `LOCAL_RANK` to be a rank, if it is not on some process. All ranks call."""
+    """Refuse the options that need `LOCAL_RANK` to be a rank, if it is not one everywhere. All ranks call."""
     options = [key for key in _NEED_LOCAL_RANKS if config.is_true(key)] if process.world.size > 1 else []
     if options and process.world.any(_device_index(process) != process.place.local_rank):
         raise UnsupportedError(

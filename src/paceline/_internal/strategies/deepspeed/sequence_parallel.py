@@ -50,7 +50,7 @@ def split_attention(model: nn.Module, layout: ParallelismConfig, batch_size: int
 
 
 class SequenceLoader:
-    """Each batch that a process of a group reads comes to all of them in turn, cut along the sequence."""
+    """Each batch that a rank of a group reads comes to all of them in turn, cut along the sequence."""
 
     def __init__(self, loader: Any, groups: Any, device: torch.device) -> None:
         self.loader, self._groups, self._device = loader, groups, device

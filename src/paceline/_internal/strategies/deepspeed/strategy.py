@@ -29,7 +29,7 @@ from paceline._internal.strategies.deepspeed.wrappers import (
     DummyOptim,
     DummyScheduler,
 )
-from paceline._internal.strategies.sharded_base import ShardedStrategyBase, share_copies
+from paceline._internal.strategies.sharded_base import ShardedStrategyBase, broadcast_replicated
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 
@@ -116,7 +116,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         has_history = _has_stepped(optimizer, model)
         engine: nn.Module = self._library.initialize(model=model, config=config.config, **arguments)[0]
         if optimizer is not None:
-            share_copies(model.buffers(), self.process.world)  # The engine shares the weights only.
+            broadcast_replicated(model.buffers(), self.process.world)  # The engine shares the weights only.
             if has_history and engine.optimizer is not optimizer:
                 warn(
                     "DeepSpeed flattens the weights, so the state that this optimizer had before prepare() is not "

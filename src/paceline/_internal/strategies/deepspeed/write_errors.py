@@ -1,4 +1,4 @@
-"""Keeping the processes in step when one of DeepSpeed's writes fails."""
+"""Keeping the ranks in step when one of DeepSpeed's writes fails."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import nn
 
 @contextmanager
 def write_errors_deferred(engine: nn.Module) -> Iterator[None]:
-    """DeepSpeed has barriers between its writes. A process that raised before one would leave the others in it."""
+    """DeepSpeed has barriers between its writes. A rank that raised before one would leave the others in it."""
     errors: list[Exception] = []
 
     def deferring(write: Callable[..., Any]) -> Callable[..., None]:

@@ -1,1 +1,1 @@
-"""Weights split over processes as DTensors: FSDP, and tensor and context parallelism."""
+"""Weights split over ranks as DTensors: FSDP, and tensor and context parallelism."""

@@ -1,4 +1,4 @@
-"""Splitting sequences over processes, with torch's ring attention."""
+"""Splitting sequences over ranks, with torch's ring attention."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _checked(buffers: Sequence[torch.Tensor], dims: Sequence[int], size: int) ->
 
 
 class _Mean(torch.autograd.Function):
-    """The mean over processes. Its gradient is right however each process goes on to weight it."""
+    """The mean over ranks. Its gradient is right however each rank goes on to weight it."""
 
     @staticmethod
     def forward(context: Any, value: torch.Tensor, group: Group) -> torch.Tensor:

@@ -26,16 +26,16 @@ from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPl
 from paceline._internal.strategies.fsdp.tensor_parallel import TensorPlan
 from paceline._internal.strategies.fsdp.wrap_policy import find_units, get_parameters_from_modules
 from paceline._internal.strategies.options import StrategyOptions
-from paceline._internal.strategies.sharded_base import share_copies
+from paceline._internal.strategies.sharded_base import broadcast_replicated
 
 
-def split_model(
+def shard_model(
     model: nn.Module, mesh: Mesh, world: Group, precision: Precision, options: StrategyOptions, syncs: bool
 ) -> list[str]:
     """Returns the names of the weights that FSDP leaves whole.
 
     Args:
-        syncs: Start from the first process's weights. Copies of a weight must agree, so they always do.
+        syncs: Start from rank 0's weights. Copies of a weight must agree, so they always do.
     """
     plugin, layout = options.fsdp_plugin, options.parallelism_config
     if plugin is not None and layout is not None:
@@ -62,7 +62,7 @@ def split_model(
             weights.free_replaced(modules)
     weights.finish()
     if peers is not world:
-        share_copies([*(each for each in model.parameters() if each in whole), *model.buffers()], world)
+        broadcast_replicated([*(each for each in model.parameters() if each in whole), *model.buffers()], world)
     if plugin is not None:
         _finish_fsdp(model, plugin, units)
         if precision.reduces_in_8_bits:

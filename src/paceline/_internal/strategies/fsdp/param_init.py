@@ -1,4 +1,4 @@
-"""Giving every process the same weights before they are split, and following weights that are replaced."""
+"""Giving every rank the same weights before they are split, and following weights that are replaced."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _successors: Any = WeakIdKeyDictionary()
 
 
 def laid_out_like(whole: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    """This process's shard of a tensor that every process has."""
+    """This rank's shard of a tensor that every rank has."""
     if not is_dtensor(model):
         return whole.to(model.device)
     shard = distribute_tensor(whole.detach(), model.device_mesh, model.placements, src_data_rank=None)
@@ -50,7 +50,7 @@ class Weights:
     """Brings a model's tensors to the device one module at a time, so that the whole never has to fit there.
 
     Args:
-        peers: The processes that get the first one's values.
+        peers: The ranks that get rank 0's values.
         widens: Give trainable 16-bit weights fp32, as mixed precision needs.
         initialise: Gives values to a module on the meta device.
     """
@@ -118,7 +118,7 @@ class Weights:
         return tensor
 
     def _agree(self) -> tuple[list[list[str]], set[str]]:
-        """The first process's ties, which the meta device may have broken elsewhere, and its tensors without values."""
+        """Rank 0's ties, which the meta device may have broken elsewhere, and its tensors without values."""
         model = self._model
         tensors = {**self._originals, **dict(model.named_buffers(remove_duplicate=False))}
         outline = {name: f"{tuple(each.shape)} in {each.dtype}" for name, each in tensors.items()}

@@ -221,7 +221,7 @@ class FullyShardedDataParallelPlugin:
         from torch.distributed import fsdp
 
         name = settings.STATE_DICT_TYPE.resolve(state_dict_type or self.state_dict_type).value or "FULL_STATE_DICT"
-        # Version 1's local files could be read at one process count only. Sharded ones serve the same end.
+        # Version 1's local files could be read at one world size only. Sharded ones serve the same end.
         is_full = name == "FULL_STATE_DICT"
         self.state_dict_type = fsdp.StateDictType["FULL_STATE_DICT" if is_full else "SHARDED_STATE_DICT"]
         for field, full, sharded in (
@@ -276,11 +276,11 @@ def fsdp_from_settings() -> Resolved[bool]:
 
 
 def enable_fsdp_ram_efficient_loading() -> None:
-    """From now on, transformers may load a model on one process only. `prepare` sends the rest their shards."""
+    """From now on, transformers may load a model on one rank only. `prepare` sends the rest their shards."""
     announce_fsdp()
     _export(settings.CPU_RAM_EFFICIENT_LOADING, "True")
 
 
 def disable_fsdp_ram_efficient_loading() -> None:
-    """From now on, transformers loads models on every process."""
+    """From now on, transformers loads models on every rank."""
     _export(settings.CPU_RAM_EFFICIENT_LOADING, "False")

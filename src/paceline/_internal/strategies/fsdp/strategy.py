@@ -25,7 +25,7 @@ from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.fsdp import gradients
 from paceline._internal.strategies.fsdp.context_parallel import split_sequences
-from paceline._internal.strategies.fsdp.parallelize import split_model
+from paceline._internal.strategies.fsdp.parallelize import shard_model
 from paceline._internal.strategies.fsdp.param_init import (
     Weights,
     anywhere,
@@ -35,12 +35,11 @@ from paceline._internal.strategies.fsdp.param_init import (
 )
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
 from paceline._internal.strategies.sharded_base import ShardedStrategyBase
-from paceline._internal.strategies.state.model_tensors import live_tensors, reshard
+from paceline._internal.strategies.state.model_tensors import bare, live_tensors, reshard
 from paceline._internal.strategies.state.whole import gather_state
-from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 # Every model that is split, by whichever Accelerator, with the names of the weights that FSDP leaves whole.
-_split_models: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
+_sharded_models: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
 
 
 class FSDPStrategy(ShardedStrategyBase):
@@ -57,7 +56,7 @@ class FSDPStrategy(ShardedStrategyBase):
         self._optimizers: weakref.WeakKeyDictionary[AcceleratedOptimizer, None] = weakref.WeakKeyDictionary()
         self._unsynced: list[nn.Module] = []
         self._may_hold_back: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._per_machine: int | None = None
+        self._per_node: int | None = None
         self._has_averaged = False
         self._partly_whole: dict[nn.Module, list[str]] = {}
         if plugin is not None:
@@ -74,7 +73,7 @@ class FSDPStrategy(ShardedStrategyBase):
         if layout is not None:
             return layout.mesh(self.process)
         kind, world = str(plugin and plugin.sharding_strategy), self.process.world
-        shards = 1 if "NO_SHARD" in kind else self._processes_per_machine() if "HYBRID" in kind else world.size
+        shards = 1 if "NO_SHARD" in kind else self._ranks_per_node() if "HYBRID" in kind else world.size
         return mesh_of(self.process, {"dp_replicate": world.size // shards, "dp_shard": shards})
 
     @property
@@ -84,31 +83,33 @@ class FSDPStrategy(ShardedStrategyBase):
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:
-        bare, layout = _bare(model), self.options.parallelism_config
+        module, layout = bare(model), self.options.parallelism_config
         if self.options.fsdp_plugin is None and layout is not None and layout.needs_fsdp:
             self.options.fsdp_plugin = FullyShardedDataParallelPlugin()
         plugin = self.options.fsdp_plugin
-        lacks_values = CPU_RAM_EFFICIENT_LOADING.resolve().value or any(each.is_meta for each in bare.parameters())
+        lacks_values = CPU_RAM_EFFICIENT_LOADING.resolve().value or any(each.is_meta for each in module.parameters())
         must_sync = anywhere(lacks_values, self.process.world)
         if evaluation_mode:
             if must_sync:
-                self._fill_whole(bare)
+                self._fill_whole(module)
             return super().prepare_model(model, optimizers, place, evaluation_mode)
         if plugin is not None:
             plugin.translate()
             plugin.set_cpu_offload()
         syncs = plugin is None or plugin.sync_module_states is not False or must_sync
-        _split_models[bare] = split_model(bare, self.mesh, self.process.world, self.precision, self.options, syncs)
+        _sharded_models[module] = shard_model(
+            module, self.mesh, self.process.world, self.precision, self.options, syncs
+        )
         for optimizer in optimizers:
             follow_shards(optimizer)
-        self._adopt(bare)
+        self._register(module)
         return model
 
     def is_prepared(self, model: nn.Module) -> bool:
-        bare = _bare(model)
-        is_split = bare in _split_models or isinstance(bare, FSDPModule)
+        module = bare(model)
+        is_split = module in _sharded_models or isinstance(module, FSDPModule)
         if is_split:
-            self._adopt(bare)
+            self._register(module)
         return is_split
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
@@ -127,7 +128,7 @@ class FSDPStrategy(ShardedStrategyBase):
         if layout is None or not layout.cp_enabled:
             return nullcontext()
         method = (layout.cp_handler and layout.cp_handler.cp_comm_strategy) or "allgather"
-        return split_sequences(self.mesh, method, [_bare(model) for model in models], buffers, dims, keep)
+        return split_sequences(self.mesh, method, [bare(model) for model in models], buffers, dims, keep)
 
     def join_sequence_parts(self, loss: torch.Tensor, weight: Any) -> tuple[torch.Tensor, Any]:
         layout = self.options.parallelism_config
@@ -152,15 +153,15 @@ class FSDPStrategy(ShardedStrategyBase):
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        bare = _bare(model)
-        self._unsynced.append(bare)
-        _set_sync(bare, False)
+        module = bare(model)
+        self._unsynced.append(module)
+        _set_sync(module, False)
         try:
             yield
         finally:
-            self._unsynced.remove(bare)
-            self._may_hold_back.add(bare)
-            _set_sync(bare, bare not in self._unsynced)
+            self._unsynced.remove(module)
+            self._may_hold_back.add(module)
+            _set_sync(module, module not in self._unsynced)
 
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
         self._require_reduced_gradients(optimizer)
@@ -221,32 +222,28 @@ class FSDPStrategy(ShardedStrategyBase):
         for module in model.modules():
             weights.fill(module)
 
-    def _adopt(self, model: nn.Module) -> None:
+    def _register(self, model: nn.Module) -> None:
         self._models.add(model)
-        if _split_models.get(model):
-            # Held strongly: if one process collected the model earlier than another, they would fall out of step.
-            self._partly_whole[model] = _split_models[model]
+        if _sharded_models.get(model):
+            # Held strongly: if one rank collected the model earlier than another, they would fall out of step.
+            self._partly_whole[model] = _sharded_models[model]
 
     def _average_whole_weights(self) -> None:
         for model, names in self._partly_whole.items():
             if model not in self._unsynced:
                 gradients.average_gradients([model.get_parameter(name) for name in names], self.mesh.group("dp_cp"))
 
-    def _processes_per_machine(self) -> int:
-        if self._per_machine is None:
+    def _ranks_per_node(self) -> int:
+        if self._per_node is None:
             local_ranks = self.process.world.all_gather_object("HYBRID_SHARD", self.process.place.local_rank)
             count = max(local_ranks) + 1
             if local_ranks != list(range(count)) * (len(local_ranks) // count):
                 raise SettingError(
-                    "HYBRID_SHARD shards within each machine, and the machines have different numbers of processes. "
+                    "HYBRID_SHARD shards within each node, and the nodes have different numbers of processes. "
                     "Use ParallelismConfig(dp_replicate_size=..., dp_shard_size=...)."
                 )
-            self._per_machine = count
-        return self._per_machine
-
-
-def _bare(model: nn.Module) -> nn.Module:
-    return extract_model_from_parallel(model, keep_torch_compile=False)
+            self._per_node = count
+        return self._per_node
 
 
 def _set_sync(module: nn.Module, syncs: bool) -> None:

@@ -1,4 +1,4 @@
-"""Splitting layers' matrices over processes, by a plan."""
+"""Splitting layers' matrices over ranks, by a plan."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ def _own_plan(model: nn.Module) -> tuple[nn.Module, Mapping[str, Any]]:
 
 
 def _sum_gradients(module: nn.Module, group: Group) -> None:
-    """For a whole weight, such as a per-head norm's, of which each process uses a part."""
+    """For a whole weight, such as a per-head norm's, of which each rank uses a part."""
     hooked: set[torch.Tensor] = set()
 
     def hook_weights(module: nn.Module, inputs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Putting a model on an XLA device, and keeping the processes' copies of it equal."""
+"""Putting a model on an XLA device, and keeping the ranks' copies of it equal."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""XLA: every process holds the whole model on one device, and work is recorded as graphs that are compiled."""
+"""XLA: every rank holds the whole model on one device, and work is recorded as graphs that are compiled."""
 
 from __future__ import annotations
 
