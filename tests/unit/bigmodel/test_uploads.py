@@ -18,7 +18,7 @@ from paceline._internal.bigmodel.prefetch import Uploader
 from paceline._internal.runtime import pinned_memory
 from paceline.hooks import remove_hook_from_submodules
 from tests.support.async_device import async_device
-from tests.support.big_models import TOKENS, Reader, assert_runs_like, backwards, empty_net, net, save
+from tests.support.big_models import TOKENS, assert_runs_like, backwards, empty_net, net, save
 
 
 @pytest.fixture
@@ -56,17 +56,23 @@ def test_weights_that_cannot_be_pinned_go_through_the_buffers(device, monkeypatc
     assert len(device.registered) == pinned
 
 
-@pytest.mark.parametrize("called", [slice(None), 0])
-def test_changes_between_calls_are_seen(device, called):
+@pytest.mark.parametrize("is_called_whole", [True, False])
+def test_changes_between_calls_are_seen(device, is_called_whole):
     model, plain, x = offloaded_layers()
     held = [layer._hf_hook.weights_map["weight"] for layer in model]
     for _ in range(3):
-        for each in (model, plain):
-            each.output = each(x) if called == slice(None) else functools.reduce(lambda y, layer: layer(y), each, x)
-        torch.testing.assert_close(model.output, plain.output)
-        assert not any(stream.queue for pool in device.pools.values() for stream in pool)
+        output = model(x) if is_called_whole else functools.reduce(lambda y, layer: layer(y), model, x)
+        torch.testing.assert_close(output, plain(x))
+        device.synchronize()
         for weight in [*held, *plain.parameters()]:
             weight.data.add_(0.1)
+
+
+def test_a_call_returns_only_when_the_device_has_read_the_weights(device):
+    model, _, x = offloaded_layers()
+    device.is_eager = False  # The output is then of no use.
+    model(x)
+    assert device.host_waits == 1 and not any(stream.queue for pool in device.pools.values() for stream in pool)
 
 
 def test_changes_after_a_failed_call_are_seen(device):
@@ -74,6 +80,7 @@ def test_changes_after_a_failed_call_are_seen(device):
     model(x)
     with pytest.raises(RuntimeError, match="mat"):
         model(torch.ones(3))
+    device.synchronize()
     for each in (model[1]._hf_hook.weights_map["weight"], plain[1].weight.data):
         each.add_(1)
     torch.testing.assert_close(model(x), plain(x))
@@ -94,11 +101,15 @@ def test_weights_on_disk_arrive_whole(device, tmp_path):
     assert device.copies and not device.registered
 
 
-def test_a_parent_shares_the_copy_that_is_on_its_way(device, tmp_path):
-    plain, x = nn.Sequential(nn.Linear(8, 8), Reader()), torch.randn(2, 8)
-    model = disk_offload(copy.deepcopy(plain), tmp_path)
-    for _ in range(3):
-        torch.testing.assert_close(model(x), plain(x))
+def test_a_parent_shares_the_copy_that_is_on_its_way(device):
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x) @ self[1].weight)
+
+    plain, x = Parent(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)), torch.randn(8)
+    model = cpu_offload(copy.deepcopy(plain))
+    torch.testing.assert_close(model(x), plain(x))
+    assert len(device.copies) == 2
 
 
 def test_prefetching_stays_within_the_room_of_one_layer(device, tmp_path):

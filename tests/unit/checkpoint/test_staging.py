@@ -23,11 +23,11 @@ def test_a_copy_has_all_earlier_work_and_no_later_work_of_any_stream(device):
     stager, state = Stager(), [torch.zeros(5, 3).T for _ in range(4)]
     streams = [device.default, device.Stream(), device.Stream(), device.Stream(priority=-2)]
     for each in state:
-        device.default.launch(lambda each=each: each.fill_(1))
+        device.default.launch(lambda each=each: each.add_(1))
     staged = stager.take(state)
     assert device.host_waits == 0
     for stream, each in reversed(list(zip(streams, state, strict=True))):
-        stream.launch(lambda each=each: each.fill_(2))
+        stream.launch(lambda each=each: each.add_(10))
         stream.synchronize()
     stager.wait()
     assert [each.unique().tolist() for each in staged] == [[1]] * 4
