@@ -1,6 +1,5 @@
 """CSV files, as people and spreadsheets write them."""
 
-import codecs
 import csv
 import io
 import re
@@ -15,7 +14,9 @@ LINES_ABOVE_HEADER = 20
 
 def read_csv(path, columns):
     """A list of texts for each of `columns`. Titles above the header, and empty rows, are passed over."""
-    lines = list(io.StringIO(_decode(path), newline=None))
+    lines = list(io.StringIO(_read_text(path)))
+    if any("\0" in line for line in lines):
+        raise InputError(f"{path} is not a text file. Save it as CSV in UTF-8.")
     start, delimiter, header = _find_header(path, lines, columns)
     places = [header.index(_plain(name)) for name in columns]
     csv.field_size_limit(2**31 - 1)
@@ -40,25 +41,19 @@ def unify_labels(labels):
     return [names.setdefault(re.sub(r"^(-?\d+)[.,]0$", r"\1", _plain(label)), label) for label in labels]
 
 
-def _decode(path):
+def _read_text(path):
     try:
-        data = Path(path).expanduser().read_bytes()
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name a CSV file.") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    cure = "Save it as CSV in UTF-8."
-    if b"\0" in data and not is_utf16:
-        raise InputError(f"{path} is not a text file. {cure}")
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8")
     except UnicodeDecodeError as error:
-        line = len(data[: error.start + 1].splitlines())
-        raise InputError(f"{path}, line {line}: this is not UTF-8. {cure}") from None
-    return text.replace("\ufeff", "").removesuffix("\x1a")
+        line = len(error.object[: error.start + 1].splitlines())
+        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as CSV in UTF-8.") from None
 
 
 def _plain(name):
-    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
+    """For comparing names. The header of a file that was appended to another may start with a byte order mark."""
+    return " ".join(unicodedata.normalize("NFKC", name.strip('\ufeff"')).split()).casefold()
 
 
 def _find_header(path, lines, columns):

@@ -1,4 +1,4 @@
-"""Writes the lists and the pickles. Run it from the repository's root, with the release first on the path:
+"""Writes the lists, the config files and the pickles. Run it from the repository's root, with the release first on the path:
 
     git worktree add ../release 6c16429
     PYTHONPATH=../release/src:. python -m tests.released.record [SAMPLE ...]
@@ -99,6 +99,17 @@ def record_interface():
     write_json(folder / "settings.json", interface.settings_of(all_settings()))
 
 
+def record_configs():
+    from paceline.core.config_file import BASE_CONFIG, write_config
+    from paceline.utils import write_basic_config
+
+    folder = Path(__file__).parent / "configs"
+    write_basic_config("bf16", folder / "default.yaml")
+    sections = {"fsdp_config": {"fsdp_version": 2}, "commands": ["echo 'caf\xe9\t\u201cdone\u201d'\n//server/share"]}
+    for name in ("many_keys.yaml", "many_keys.json"):
+        write_config(BASE_CONFIG | {"distributed_type": "FSDP", "num_machines": "2:4"} | sections, folder / name)
+
+
 def record_pickle(name, rank):
     file = samples.file_of(name, rank)
     try:
@@ -116,6 +127,7 @@ def main(names):
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if ranks == 1 and not names:
         record_interface()
+        record_configs()
     for name in names or samples.SAMPLES:
         if samples.SAMPLES[name].ranks == ranks:
             record_pickle(name, rank)

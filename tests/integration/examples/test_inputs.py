@@ -31,14 +31,14 @@ def table(folder, content):
     [
         PLAIN,
         PLAIN.encode("utf-8-sig"),
-        PLAIN.encode("utf-16"),
+        PLAIN + '\ufeff"text","label"\n',
         PLAIN.replace("\n", "\r\n"),
         PLAIN.replace("\n", "\r"),
         "My reviews,\n\n" + PLAIN + ",\n\ntext,label\n",
         'sep=;\nid; Label ;TEXT;\n1;007;"Café, ""the"" best\never";\n2; None ;NA',
         'text\tlabel\n"Café, ""the"" best\never"\t007\nNA\tNone\n',
     ],
-    ids=["plain", "BOM", "UTF-16", "CRLF", "CR", "title and empty rows", "semicolons", "tabs"],
+    ids=["plain", "BOM", "joined files", "CRLF", "CR", "title and empty rows", "semicolons", "tabs"],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
     assert tables.read_csv(table(tmp_path, content), ["text", "label"]) == COLUMNS
@@ -57,6 +57,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
         ("text,label\ngood,a\nbad\n", "line 3 has nothing in the column 'label'"),
         ('text,label\n"open,a\nbad,b\n', "line 2: unexpected end of data"),
         ("text,label\ngood,a\nCafé,b\n".encode("cp1252"), "line 3: this is not UTF-8"),
+        (PLAIN.encode("utf-16"), "line 1: this is not UTF-8"),
         (b"PK\x03\x04\0\0", "not a text file"),
         ("text,label\ngood,a\nfine,a\n", "at least two classes"),
         ("text,label\nv,spam\nw,spam\nx,ham\ny,ham\nz,sapm\n", "only one sample of the class 'sapm'"),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from paceline._internal.core.config_file import default_config_path, load_config_from_file, write_config
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from tests.support.harness import ROOT
 from tests.support.launching import plan
 
 pytestmark = pytest.mark.usefixtures("own_home")
@@ -32,7 +33,6 @@ def load(tmp_path):
     [
         ("mixed_precision: no", {"mixed_precision": "no"}),
         ("mixed_precision: false", {"mixed_precision": "no"}),
-        ("mixed_precision: \u201cBF16\u201d", {"mixed_precision": "bf16"}),
         ("distributed_type: multi_cpu", {"distributed_type": "MULTI_CPU"}),
         ("distributed_type: NO", {"distributed_type": "NO"}),
         ('num_processes: "2"', {"num_processes": 2}),
@@ -64,15 +64,13 @@ def test_values_are_read_as_meant(load, text, meant):
 @pytest.mark.parametrize(
     "data",
     [
-        *(SAMPLE.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-8-sig")),
+        *(SAMPLE.encode(name) for name in ("utf-16", "utf-8-sig")),
         json.dumps(MEANT, indent="\t").encode("utf-8-sig"),
         json.dumps(MEANT, separators=(",", ":")).encode("utf-16"),
         SAMPLE.replace("\n", "\r\n"),
-        f"```yaml\n{SAMPLE}```\n",
-        "// A comment: see below\n" + json.dumps(MEANT),
         SAMPLE.replace("  ", "\t"),
-        SAMPLE.replace(" ", "\u00a0"),
-        f"# caf\xe9\n---\n{SAMPLE}---\n".encode("cp1252"),
+        SAMPLE.replace(": ", ":\t").replace("\n", "\t\n"),
+        f"# caf\xe9\u00a0\n---\n{SAMPLE}---\n",
     ],
 )
 def test_encodings_and_white_space_make_no_difference(load, data):
@@ -104,8 +102,19 @@ def test_encodings_and_white_space_make_no_difference(load, data):
         ("\nmixed_precision: bf61", "line 2), but it must be one of no, fp8, fp16, bf16 (nearest: bf16)"),
         ("num_processes: true", "line 1), but it must be a whole number"),
         ("debug: !!python/object/apply:os.getcwd []", "line 1: the tag"),
-        (b"log_dir: caf\xe9", "line 1: this value is not valid UTF-8"),
-        (b"PK\x03\x04", "line 1: this is not text"),
+        (b"debug: true\nlog_dir: caf\xe9\n", "line 2: this is not UTF-8 text"),
+        (f"# caf\xe9\n{SAMPLE}".encode("cp1252"), "line 1: this is not UTF-8 text"),
+        (b"PK\x03\x04", "this is not UTF-8 text"),
+        *(
+            (SAMPLE.encode(name), "Save the file as YAML or JSON in UTF-8")
+            for name in ("utf-16-le", "utf-16-be", "utf-32")
+        ),
+        (f"```yaml\n{SAMPLE}```\n", "Line 1 has a Markdown fence"),
+        ("// A comment: see below\n" + json.dumps(MEANT), "Line 1 has a // comment"),
+        (SAMPLE.replace(" ", "\u00a0"), "has a no-break space"),
+        (SAMPLE.replace("  ", "\u00a0\u00a0"), "line 4: this has a no-break space"),
+        ("debug: true\n\ufeffuse_cpu: true", "line 2: this has an invisible character"),
+        ("mixed_precision: \u201cBF16\u201d", "line 1: this has a curly quote"),
         ("a: " + "[" * 30000, "at most 8 levels of nesting"),
         ("a: &a [*a]", "8 levels at most"),
         ("a: &a 1\nb: [" + "*a," * 40 + "]", "at most 32 aliases"),
@@ -120,9 +129,31 @@ def test_a_faulty_file_is_refused_with_its_name_line_and_cause(load, text, messa
     assert "c.yaml" in str(refusal.value) and message in str(refusal.value)
 
 
+TEXTS = ["a\tb", "//server/share", "a\n//server/share\n```\nb", "\u201cq\u201d", "a\u00a0b\u200b", "caf\xe9 \U0001f600"]
+
+
+@pytest.mark.parametrize("text", TEXTS, ids=ascii)
+def test_a_value_is_never_changed(load, tmp_path, text):
+    content = {"commands": [text], "additional_args": {"environment": {"Name": text}}}
+    assert load(json.dumps(content, ensure_ascii=False, indent="\t")) == content
+    block = "".join(f"    {line}\n" for line in text.splitlines())
+    assert load(f"commands:\n  - |-\n{block}") == {"commands": [text]}
+    for name in ("written.yaml", "written.json"):
+        write_config(content, tmp_path / name)
+        assert load_config_from_file(tmp_path / name).to_dict() == content
+
+
+@pytest.mark.parametrize("name", ["default.yaml", "many_keys.yaml", "many_keys.json"])
+def test_files_that_the_first_release_wrote(name):
+    path = ROOT / "tests" / "released" / "configs" / name
+    written = json.loads(path.read_text()) if name.endswith(".json") else yaml.safe_load(path.read_text())
+    assert load_config_from_file(path).to_dict() == written
+
+
 PIECES = [
     *SAMPLE.split(),
     *"\n\n  :-[]{},'\"#&*!|>?%\\",
+    "\t",
     "&a",
     "*a",
     "<<",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,17 +16,13 @@ MAX_DEPTH = 8
 MAX_ALIASES = 32
 MAX_VALUES = 2000
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# What editors, web pages and DOS leave in text.
-_STRAY_CHARACTERS = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""})
-# Lines that come with pasted text: the fences of Markdown, and comments in JSON.
-_NOT_CONTENT = re.compile(r"^[ \t]*(```\w*|//[^\r\n]*)", re.MULTILINE)
-_CURLY_QUOTED = re.compile("[\u2018\u201c](.*)[\u2019\u201d]")
+# What comes along with pasted text. Removing it could change a value, so the error names it instead.
+_PASTED = {
+    "[\u00a0\u202f]": "a no-break space. Type a plain space in its place",
+    "[\ufeff\u200b]": "an invisible character. Type the line again",
+    "^[\u2018\u201c]|: [\u2018\u201c]": 'a curly quote. Type " in its place',
+    "^```": "a Markdown fence. Remove that line",
+}
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = ("str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map")
 
@@ -54,32 +49,51 @@ def error_at(path: Path, line: int, message: str) -> SettingError:
 
 def read_entries(path: Path) -> dict[str, Entry]:
     """The file's top-level keys."""
-    written = _read_text(path)
-    text = written.expandtabs()  # YAML forbids tabs where JSON and people use them.
+    data = _read_bytes(path)
     try:
-        _check_limits(path, text)
-        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != f"{_TAG}null"]
+        _check_limits(path, data)
+        documents = [node for node in yaml.compose_all(data, _Loader) if node.tag != f"{_TAG}null"]
     except yaml.MarkedYAMLError as error:
-        marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
-        start = f" {error.context} from line {marks[0]}" if error.context and error.context_mark else ""
-        cause = f"{error.problem}{start}. Check the indentation, the quotes and the space after each colon."
-        if "\n\t" in written and "\n " in written:
-            cause += " The file is indented with both tabs and spaces."
-        raise error_at(path, marks[-1], cause) from None
+        raise _syntax_error(path, error) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise error_at(path, line, "this is not text. A config file is YAML or JSON.") from None
+        where = f"{path}, line {len(data[: error.position + 1].splitlines())}" if error.encoding == "utf-8" else path
+        raise SettingError(
+            f"{where}: this is not UTF-8 text (found {error.character:#04x}). Save the file as YAML or JSON in UTF-8."
+        ) from None
     if not documents:
         raise error_at(path, 1, "the file is empty. Delete it, or fill it with `paceline config`.")
     if len(documents) > 1:
         raise error_at(path, documents[1].start_mark.line + 1, "a second document starts here. Keep one.")
-    if not isinstance(documents[0], yaml.MappingNode):
+    entries = _Builder(path).build(documents[0], depth=0)
+    if not isinstance(entries, dict):
         raise error_at(path, documents[0].start_mark.line + 1, "expected lines such as `num_processes: 2`.")
-    entries: dict[str, Entry] = _Builder(path).build(documents[0], depth=0)
     return entries
 
 
-def _read_text(path: Path) -> str:
+class _Loader(yaml.SafeLoader):
+    def scan_to_next_token(self) -> None:
+        """YAML forbids tabs between tokens, where JSON and people use them. Those inside a value are not touched."""
+        reader: Any = super()
+        reader.scan_to_next_token()
+        while reader.peek() == "\t":
+            reader.forward()
+            reader.scan_to_next_token()
+
+
+def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> SettingError:
+    marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
+    text = marks[0].buffer or ""
+    start = f" {error.context} from line {marks[0].line + 1}" if error.context and error.context_mark else ""
+    cause = f"{error.problem}{start}. Check the indentation, the quotes and the space after each colon."
+    if "\n\t" in text and "\n " in text:
+        cause += " The file is indented with both tabs and spaces."
+    for pattern, fault in (_PASTED | {r"^[ \t]*//": "a // comment. Start a comment with #"}).items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            cause += f" Line {len(text[: found.end()].splitlines())} has {fault}."
+    return error_at(path, marks[-1].line + 1, cause)
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -90,20 +104,13 @@ def _read_text(path: Path) -> str:
         ) from None
     if len(data) > MAX_BYTES:
         raise SettingError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a config file. Check the path.")
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode(encoding, errors="replace")  # Harmless in a comment. `_Builder` refuses it in a value.
-    return _NOT_CONTENT.sub("", text.translate(_STRAY_CHARACTERS))
+    return data
 
 
-def _check_limits(path: Path, text: str) -> None:
+def _check_limits(path: Path, data: bytes) -> None:
     """Done on the stream of events, because composing recurses."""
     depth = aliases = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in yaml.parse(data, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         aliases += isinstance(event, yaml.AliasEvent)
         if depth > MAX_DEPTH or aliases > MAX_ALIASES:
@@ -141,7 +148,7 @@ class _Builder:
                         raise self._error(key_node, "only a section can be merged with <<.")
                     merged = self.build(part, depth + 1) | merged
                 continue
-            key = _without_curly_quotes(key_node.value).strip().lower().replace("-", "_")
+            key = self._text(key_node).strip().lower().replace("-", "_")
             if key in entries:
                 raise self._error(key_node, f"{key} is already set on line {entries[key].line}. Keep one of them.")
             entries[key] = Entry(key_node.start_mark.line + 1, self.build(value_node, depth + 1), key_node.value)
@@ -149,9 +156,7 @@ class _Builder:
 
     def _scalar(self, node: yaml.Node) -> Any:
         """Numbers are decimal only. YAML would read `1:4` as 64 and `010` as 8."""
-        kind, text = node.tag.removeprefix(_TAG), node.value
-        if "\ufffd" in text:
-            raise self._error(node, "this value is not valid UTF-8. Save the file as UTF-8.")
+        kind, text = node.tag.removeprefix(_TAG), self._text(node)
         if kind == "null":
             return None
         if kind == "bool" and text.lower() in ("true", "false"):
@@ -160,13 +165,14 @@ class _Builder:
             return int(text)
         if kind == "float" and re.fullmatch(r"-?\d+\.\d*", text):
             return float(text)
+        return text
+
+    def _text(self, node: yaml.Node) -> str:
+        for pattern, fault in _PASTED.items():
+            if getattr(node, "style", None) is None and re.search(pattern, node.value):
+                raise self._error(node, f"this has {fault}. If it is meant, put the value in straight quotes.")
         # JSON writes a rare character as two escapes.
-        return _without_curly_quotes(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
     def _error(self, node: yaml.Node, message: str) -> SettingError:
         return error_at(self._path, node.start_mark.line + 1, message)
-
-
-def _without_curly_quotes(text: str) -> str:
-    quoted = _CURLY_QUOTED.fullmatch(text)
-    return quoted[1] if quoted else text

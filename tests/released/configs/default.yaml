@@ -1,0 +1,9 @@
+compute_environment: LOCAL_MACHINE
+debug: false
+distributed_type: 'NO'
+machine_rank: 0
+mixed_precision: bf16
+num_machines: 1
+num_processes: 1
+rdzv_backend: static
+use_cpu: true
