@@ -1,4 +1,4 @@
-"""Writes the lists, the config files and the pickles. Run it from the repository's root, with the release first on the path:
+"""Writes the lists, config files and pickles. Run it from the repository's root, with the release first on the path:
 
     git worktree add ../release 6c16429
     PYTHONPATH=../release/src:. python -m tests.released.record [SAMPLE ...]
@@ -101,6 +101,7 @@ def record_interface():
 
 def record_configs():
     from paceline.core.config_file import BASE_CONFIG, write_config
+
     from paceline.utils import write_basic_config
 
     folder = Path(__file__).parent / "configs"

@@ -1,7 +1,5 @@
 """Config files."""
 
-from paceline._internal.core.config_file import default_config_path, load_config_from_file
-
-default_config_file = str(default_config_path())
+from paceline._internal.core.config_file import default_config_file, load_config_from_file
 
 __all__ = ["default_config_file", "load_config_from_file"]

@@ -8,7 +8,7 @@ from paceline._internal.cli.main import main
 from paceline._internal.core.config_file import default_config_path, write_config
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.resources import usable_cores
-from paceline._internal.launch import hardware
+from paceline._internal.launch import hardware, planning
 from paceline._internal.runtime.environments.detect import RankInfo, detect_rank, detect_task, first_slurm_host
 from tests.support.harness import run
 from tests.support.launching import plan
@@ -167,7 +167,7 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores
 
 
 def test_cores_are_divided_unless_the_user_has_chosen(monkeypatch):
-    monkeypatch.setattr(hardware, "usable_cores", lambda: 16)
+    monkeypatch.setattr(planning, "usable_cores", lambda: 16)
     assert plan("--cpu", "--num_processes", 3, __file__).environment["OMP_NUM_THREADS"] == "5"
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     assert plan("--cpu", "--num_processes", 3, __file__).environment["OMP_NUM_THREADS"] == "7"

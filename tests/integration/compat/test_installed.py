@@ -43,6 +43,14 @@ TRAINER = """
     assert is_accelerate_available()
     trainer.accelerator.print(trainer.accelerator.num_processes, "processes with", paceline.__file__)
 """
+TYPED_USE = """\
+from paceline import Accelerator
+from paceline.utils import WEIGHTS_NAME, ProjectConfiguration, is_peft_available, set_seed
+from paceline.utils.dataclasses import GradScalerKwargs
+Accelerator(project_config=ProjectConfiguration("run"), kwargs_handlers=[GradScalerKwargs()])
+reveal_type(WEIGHTS_NAME)
+set_seed("a text")
+"""
 
 
 def make_environment(folder, hidden=("accelerate", "paceline")):
@@ -81,6 +89,24 @@ def test_the_wheel_runs_trainer_where_accelerate_is_not_installed(wheel, tmp_pat
     assert list(programs.parent.glob("lib/*/site-packages/paceline/py.typed"))
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     launch_two(programs, tmp_path, TRAINER)
+
+
+def test_mypy_resolves_the_public_names_in_the_wheel(wheel, tmp_path):
+    """The environment has nothing but the wheel, which spares mypy from reading torch."""
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env" / "bin" / "python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps", wheel, env=OUTSIDE)
+    (tmp_path / "use.py").write_text(TYPED_USE)
+    result = run(
+        sys.executable, "-m", "mypy", "--python-executable", python, "use.py", cwd=tmp_path, env=OUTSIDE, check=False
+    )
+    lines = result.stdout.splitlines()
+    assert [line.split(":")[1] for line in lines if ": error: " in line] == ["6"], result.stdout
+    assert "expected" in result.stdout and 'Revealed type is "str"' in result.stdout.replace("builtins.", "")
+    check = (
+        "import sys, paceline.core.errors; assert 'torch' not in sys.modules and 'site-packages' in paceline.__file__"
+    )
+    run(python, "-c", check, cwd=tmp_path, env=OUTSIDE)
 
 
 @pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a git checkout")

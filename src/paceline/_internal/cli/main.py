@@ -35,3 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # As in `paceline env | head`. Python would fail again when it flushes at its exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+
+
+def launch_main() -> None:
+    """Run `paceline launch` with this program's arguments."""
+    main(["launch", *sys.argv[1:]])

@@ -63,13 +63,20 @@ def default_config_path() -> Path:
     return Path(os.environ.get("HF_HOME") or cache).expanduser() / "accelerate" / "default_config.yaml"
 
 
+default_config_file = str(default_config_path())
+
+
 def find_config(config_file: str | None) -> ConfigFile | None:
     """The named file, or else the default one if there is one."""
     return load_config_from_file(config_file) if config_file or _existing_default() else None
 
 
 def load_config_from_file(config_file: str | os.PathLike[str] | None) -> ConfigFile:
-    """Read and check a config file, by default `default_config.yaml`."""
+    """Read and check a config file.
+
+    Args:
+        config_file: The path of a YAML or JSON file, or None for the default file.
+    """
     path = Path(config_file).expanduser() if config_file else _existing_default() or default_config_path()
     known = _settings_by_file_key()
     sections = {key.partition(".")[0] for key in known if "." in key}

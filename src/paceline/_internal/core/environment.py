@@ -25,7 +25,11 @@ def _restoring(covers: Callable[[str], bool]) -> Iterator[None]:
 
 @contextmanager
 def patch_environment(**kwargs: object) -> Iterator[None]:
-    """Set variables inside a block. Names are put in capitals."""
+    """Set environment variables inside a block, and restore them afterwards.
+
+    Args:
+        **kwargs: The variables. Names are put in capitals, and values are turned into strings.
+    """
     variables = {name.upper(): str(value) for name, value in kwargs.items()}
     with _restoring(variables.__contains__):
         os.environ.update(variables)
@@ -41,7 +45,11 @@ def clear_environment() -> Iterator[None]:
 
 
 def purge_accelerate_environment(func_or_cls: _Decorated) -> _Decorated:
-    """Undo what a function, or each test method of a class, does to `ACCELERATE_*` and `PACELINE_*` variables."""
+    """Undo what a function, or each test method of a class, does to `ACCELERATE_*` and `PACELINE_*` variables.
+
+    Args:
+        func_or_cls: The function or the test class to decorate.
+    """
     restore = _restoring(lambda name: name.startswith(("ACCELERATE_", "PACELINE_")))
     if not isinstance(func_or_cls, type):
         return restore(func_or_cls)

@@ -1,4 +1,4 @@
-"""Paceline's exceptions. Each message gives the cause and the cure."""
+"""Paceline's exceptions. Each message gives the cause and the fix."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class MissingPackageError(PacelineError, ImportError):
 
 
 class CollectiveError(PacelineError, RuntimeError):
-    """Processes brought different things to an operation that they perform together."""
+    """The ranks made different collective calls, or passed inputs that do not match."""
 
 
 class PacelineWarning(UserWarning):

@@ -28,7 +28,11 @@ class KwargsHandler:
         super().__setattr__(name, value)
 
     def was_chosen(self, name: str) -> bool:
-        """Whether the caller set this field, even if to its default."""
+        """Whether the caller set a field, even if to its default.
+
+        Args:
+            name: The field's name.
+        """
         return name in self._chosen
 
     def to_dict(self) -> dict[str, Any]:
@@ -53,7 +57,12 @@ def find_handler(handlers: Iterable[KwargsHandler], kind: type[_Handler]) -> _Ha
 
 @dataclass
 class AutocastKwargs(KwargsHandler):
-    """Arguments of `torch.autocast`."""
+    """Arguments of `torch.autocast`.
+
+    Args:
+        enabled: False runs the forward pass in full precision.
+        cache_enabled: Whether autocast caches the cast weights. None leaves that to torch.
+    """
 
     enabled: bool = True
     cache_enabled: bool | None = None
@@ -61,7 +70,15 @@ class AutocastKwargs(KwargsHandler):
 
 @dataclass
 class GradScalerKwargs(KwargsHandler):
-    """Arguments of the `torch.amp.GradScaler` that fp16 training uses."""
+    """Arguments of the `torch.amp.GradScaler` that fp16 training uses.
+
+    Args:
+        init_scale: The first factor by which the loss is multiplied.
+        growth_factor: Multiplies the scale after `growth_interval` steps without an overflow.
+        backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: The number of steps without an overflow after which the scale grows.
+        enabled: False turns loss scaling off.
+    """
 
     init_scale: float = 65536.0
     growth_factor: float = 2.0
@@ -72,7 +89,13 @@ class GradScalerKwargs(KwargsHandler):
 
 @dataclass
 class InitProcessGroupKwargs(KwargsHandler):
-    """Arguments of `torch.distributed.init_process_group`. Unless `backend` is given, the device chooses it."""
+    """Arguments of `torch.distributed.init_process_group`.
+
+    Args:
+        backend: Such as `"nccl"` or `"gloo"`. If you leave it out, the device chooses it.
+        init_method: The URL through which the ranks find each other. The default reads the environment.
+        timeout: How long a collective may wait before it fails. The default is torch's.
+    """
 
     backend: str | None = "nccl"
     init_method: str | None = None
@@ -87,7 +110,7 @@ class GradientAccumulationPlugin(KwargsHandler):
         num_steps: Batches per optimizer step.
         adjust_scheduler: Reported by `GradientState`. With either value a prepared scheduler waits for the optimizer.
         sync_with_dataloader: End the step on a loader's last batch, however few batches it has had.
-        sync_each_batch: Average gradients over processes after every batch, which saves memory when sharding.
+        sync_each_batch: Average gradients over the ranks after every batch, which saves memory when sharding.
     """
 
     num_steps: int | None = None
@@ -98,16 +121,16 @@ class GradientAccumulationPlugin(KwargsHandler):
 
 @dataclass
 class DataLoaderConfiguration:
-    """How `prepare` divides loaders between processes.
+    """How `prepare` shards data loaders across the ranks.
 
     Args:
-        split_batches: Cut every batch into one part per process, instead of giving each process whole batches.
-        dispatch_batches: Read on the main process only, and send batches to the rest. Default: for streams.
+        split_batches: Cut every batch into one part per rank, instead of giving each rank whole batches.
+        dispatch_batches: Rank 0 reads, and sends batches to the others. This is the default for an iterable dataset.
         even_batches: Fill the last batches with samples from the start of the epoch, so that all have one size.
         use_seedable_sampler: Make the shuffle a function of a seed and the epoch.
         data_seed: That seed. Default: `torch.initial_seed()` of the main process.
         non_blocking: Copy batches to the device without waiting. Useful with `pin_memory=True`.
-        use_stateful_dataloader: Read through torchdata, so that a data set's own state is saved with the position.
+        use_stateful_dataloader: Read through torchdata, so that a dataset's own state is saved with the position.
     """
 
     split_batches: bool = False
@@ -129,7 +152,7 @@ class ProjectConfiguration:
         automatic_checkpoint_naming: Number checkpoints under `project_dir`.
         total_limit: How many numbered checkpoints to keep.
         iteration: The number of the next checkpoint.
-        save_on_each_node: Write on every machine, for machines that share no file system.
+        save_on_each_node: Write on every node, for nodes that share no file system.
     """
 
     project_dir: str | os.PathLike[str] | None = None
@@ -143,7 +166,11 @@ class ProjectConfiguration:
         self.set_directories(self.project_dir)
 
     def set_directories(self, project_dir: str | os.PathLike[str] | None = None) -> None:
-        """Set the project folder, and the logging folder too if it has none."""
+        """Set the project folder, and the logging folder too if it has none.
+
+        Args:
+            project_dir: The folder for checkpoints.
+        """
         self.project_dir = project_dir
         if self.logging_dir is None:
             self.logging_dir = project_dir

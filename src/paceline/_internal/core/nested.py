@@ -15,10 +15,20 @@ from paceline._internal.core.errors import SettingError
 
 
 def is_torch_tensor(tensor: object) -> bool:
+    """Whether an object is a tensor.
+
+    Args:
+        tensor: The object to test.
+    """
     return isinstance(tensor, torch.Tensor)
 
 
 def is_namedtuple(data: object) -> bool:
+    """Whether an object is a named tuple.
+
+    Args:
+        data: The object to test.
+    """
     return isinstance(data, tuple) and hasattr(data, "_fields")
 
 
@@ -68,7 +78,16 @@ def recursively_apply(
     error_on_other_type: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """Call `func(leaf, *args, **kwargs)` on each leaf that passes `test_type`, and keep the structure."""
+    """Call a function on each leaf of a nested structure, and return the results in the same structure.
+
+    Args:
+        func: Called as `func(leaf, *args, **kwargs)`.
+        data: A tensor, or nested lists, tuples and mappings of tensors.
+        *args: Further positional arguments of `func`.
+        test_type: Selects the leaves to call `func` on. The default selects tensors.
+        error_on_other_type: Raise `TypeError` for any other leaf, instead of keeping it as it is.
+        **kwargs: Keyword arguments of `func`.
+    """
 
     def visit(node: Any) -> Any:
         if is_container(node):
@@ -91,7 +110,14 @@ def send_to_device(
     non_blocking: bool = False,
     skip_keys: str | Sequence[str] | None = None,
 ) -> Any:
-    """Move every tensor, and every object with a `to` method, except those under `skip_keys`."""
+    """Move every tensor, and every other object with a `to` method, to a device.
+
+    Args:
+        tensor: A tensor, or nested lists, tuples and mappings of tensors.
+        device: The device to move them to.
+        non_blocking: Start the copies without waiting for them to finish.
+        skip_keys: Keys of mappings whose values stay where they are.
+    """
     skipped = (skip_keys,) if isinstance(skip_keys, str) else skip_keys or ()
 
     def move(node: Any) -> Any:
@@ -114,7 +140,12 @@ def send_to_device(
 
 
 def concatenate(data: Sequence[Any], dim: int = 0) -> Any:
-    """Join structures of the same form, tensor by tensor."""
+    """Join structures of the same form, tensor by tensor.
+
+    Args:
+        data: The structures to join. All have the same keys and lengths.
+        dim: The dimension along which tensors are joined.
+    """
     first = data[0]
     if len(data) == 1:
         return first
@@ -129,17 +160,32 @@ def concatenate(data: Sequence[Any], dim: int = 0) -> Any:
 def slice_tensors(
     data: Any, tensor_slice: slice, process_index: int | None = None, num_processes: int | None = None
 ) -> Any:
-    """Slice every tensor. The last two parameters give this the signature of a `slice_fn_for_dispatch`."""
+    """Slice every tensor along its first dimension.
+
+    Args:
+        data: A tensor, or nested lists, tuples and mappings of tensors.
+        tensor_slice: The rows to keep.
+        process_index: Not used. It gives this function the signature of a `slice_fn_for_dispatch`.
+        num_processes: Not used, for the same reason.
+    """
     return recursively_apply(lambda tensor: tensor[tensor_slice], data)
 
 
 def listify(data: Any) -> Any:
-    """Replace every tensor by Python numbers."""
+    """Replace every tensor by Python numbers.
+
+    Args:
+        data: A tensor, or nested lists, tuples and mappings of tensors.
+    """
     return recursively_apply(torch.Tensor.tolist, data)
 
 
 def find_batch_size(data: Any) -> int:
-    """The length of the first tensor."""
+    """The length of the first tensor that has a batch dimension.
+
+    Args:
+        data: A tensor, or nested lists, tuples and mappings of tensors.
+    """
     for tensor in tensors_in(data):
         if tensor.ndim:
             return len(tensor)
@@ -147,5 +193,9 @@ def find_batch_size(data: Any) -> int:
 
 
 def find_device(data: Any) -> torch.device | None:
-    """The device of the first tensor."""
+    """The device of the first tensor, or None if there is no tensor.
+
+    Args:
+        data: A tensor, or nested lists, tuples and mappings of tensors.
+    """
     return next((leaf.device for leaf in leaves(data) if isinstance(leaf, torch.Tensor)), None)

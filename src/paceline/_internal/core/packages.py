@@ -39,7 +39,13 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
 
 
 def compare_versions(library_or_version: str | Version, operation: str, requirement_version: str) -> bool:
-    """Compare a version, or the version of the named package, with another."""
+    """Compare a version, or the version of the named package, with another.
+
+    Args:
+        library_or_version: The name of an installed package, or a `packaging.version.Version`.
+        operation: One of `<`, `<=`, `==`, `!=`, `>=` and `>`.
+        requirement_version: The version to compare with, such as `"2.10"`.
+    """
     if operation not in _COMPARISONS:
         raise SettingError(f"Unknown comparison {operation!r}. Use one of: {', '.join(_COMPARISONS)}.")
     if isinstance(library_or_version, str):
@@ -48,5 +54,10 @@ def compare_versions(library_or_version: str | Version, operation: str, requirem
 
 
 def is_torch_version(operation: str, version: str) -> bool:
-    """Compare the installed torch with `version`, as in `is_torch_version(">=", "2.10")`."""
+    """Compare the installed torch with `version`, as in `is_torch_version(">=", "2.10")`.
+
+    Args:
+        operation: One of `<`, `<=`, `==`, `!=`, `>=` and `>`.
+        version: The version to compare with.
+    """
     return compare_versions("torch", operation, version)

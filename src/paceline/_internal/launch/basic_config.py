@@ -6,12 +6,10 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from paceline._internal.core.config_file import BASE_CONFIG, default_config_path, write_config
+from paceline._internal.core.config_file import BASE_CONFIG, default_config_file, write_config
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.settings.training import MIXED_PRECISION
 from paceline._internal.launch.hardware import find_accelerators
-
-_DEFAULT_LOCATION = str(default_config_path())
 
 
 def plain_setup(device: str, processes: int) -> dict[str, Any]:
@@ -22,7 +20,7 @@ def plain_setup(device: str, processes: int) -> dict[str, Any]:
 
 
 def write_basic_config(
-    mixed_precision: str = "no", save_location: str | os.PathLike[str] = _DEFAULT_LOCATION
+    mixed_precision: str = "no", save_location: str | os.PathLike[str] = default_config_file
 ) -> Path | Literal[False]:
     """Write a config file that uses all of this node's accelerators, and return its path.
 

@@ -1,6 +1,6 @@
 """Every setting, and the one rule that resolves them: code, flag, environment, config file, default.
 
-Each module of this package other than `model` and `parsers` declares the settings of one topic. Declaring a setting
+Each module of this package other than `setting` and `parsers` declares the settings of one topic. Declaring a setting
 gives it its launch flag, its config key and its way to the launched processes.
 """
 

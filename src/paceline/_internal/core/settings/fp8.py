@@ -277,13 +277,13 @@ def _drop(option: Setting[Any], settings: dict[Setting[Any], Resolved[Any]]) -> 
 
 
 def _keep_one_recipe(settings: dict[Setting[Any], Resolved[Any]]) -> None:
-    for first, second, clashes, cure in (
+    for first, second, clashes, fix in (
         (RECIPE_NAME, CONFIG, True, "A recipe is a ready-made config: keep one of them."),
         (RECIPE_NAME, ALL_GATHER, settings[RECIPE_NAME].value != "tensorwise", "That needs the tensorwise recipe."),
     ):
         if clashes and settings[first].value and settings[second].value:
             if _strength(settings[first]) == _strength(settings[second]):
-                raise conflict(settings[first], settings[second], cure)
+                raise conflict(settings[first], settings[second], fix)
             _drop(min(first, second, key=lambda option: _strength(settings[option])), settings)
 
 

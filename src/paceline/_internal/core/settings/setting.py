@@ -91,9 +91,9 @@ class Resolved(Generic[T]):
         return f"{self.setting.name}={self.value!r} ({self.source})"
 
 
-def conflict(first: object, second: object, cure: str) -> SettingError:
+def conflict(first: object, second: object, fix: str) -> SettingError:
     """The error for two settings that cannot hold together."""
-    return SettingError(f"{first} contradicts {second}. {cure}")
+    return SettingError(f"{first} contradicts {second}. {fix}")
 
 
 def export(settings: Iterable[Resolved[Any]]) -> dict[str, str]:

@@ -15,7 +15,7 @@ SHARD_OPTIMIZER = Setting(
     "shard_optimizer",
     boolean,
     False,
-    "Under DDP, let each process keep and update only its share of the optimizer's state.",
+    "Under DDP, let each rank keep and update only its shard of the optimizer's state.",
     "Sharding",
     env="PACELINE_SHARD_OPTIMIZER",
     switch=True,

@@ -1,4 +1,4 @@
-"""Settings of the stall watch."""
+"""Settings of the watchdog."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ STALL_TIMEOUT = Setting(
     "stall_timeout",
     number(0),
     60.0,
-    "Say where every rank is when some have waited this many seconds. Default: 60. 0 turns the watch off.",
+    "Say where every rank is when some have waited this many seconds. Default: 60. 0 turns the watchdog off.",
     "Stuck jobs",
     env="PACELINE_STALL_TIMEOUT",
 )
@@ -27,6 +27,6 @@ END_ON_STALL = Setting(
 
 
 def recorder_variables() -> dict[str, str]:
-    """Turn on torch's flight recorder, through which the watch sees DDP and FSDP. torch 2.9 leaves it off."""
+    """Turn on torch's flight recorder, through which the watchdog sees DDP and FSDP. torch 2.9 leaves it off."""
     is_chosen = "TORCH_FR_BUFFER_SIZE" in os.environ or "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ
     return {"TORCH_FR_BUFFER_SIZE": "2000"} if STALL_TIMEOUT.resolve().value and not is_chosen else {}

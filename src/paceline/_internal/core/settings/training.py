@@ -29,7 +29,7 @@ GRADIENT_ACCUMULATION_STEPS = Setting(
     "gradient_accumulation_steps",
     integer(1),
     1,
-    "Batches per optimizer step, on each process.",
+    "Batches per optimizer step, on each rank.",
     env="ACCELERATE_GRADIENT_ACCUMULATION_STEPS",
 )
 GLOBAL_BATCH_SIZE: Setting[int | None] = Setting(

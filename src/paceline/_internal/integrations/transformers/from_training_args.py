@@ -18,8 +18,8 @@ from paceline._internal.integrations.transformers.precision import overlay, prec
 from paceline._internal.precision.fp8.recipes import RecipeKwargs
 from paceline._internal.runtime.process import warn
 from paceline._internal.strategies.compilation import TorchDynamoPlugin
-from paceline.utils.deepspeed import DeepSpeedPlugin
-from paceline.utils.fsdp_utils import FullyShardedDataParallelPlugin
+from paceline._internal.strategies.deepspeed.plugin import DeepSpeedPlugin
+from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
 
 _LOADER_OPTIONS = ("split_batches", "dispatch_batches", "even_batches", "use_seedable_sampler", "non_blocking")
 # An override of the first kind says the same thing as the second, and an Accelerator takes only one of them.
