@@ -109,7 +109,7 @@ def test_a_parent_shares_the_copy_that_is_on_its_way(device):
     plain, x = Parent(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)), torch.randn(8)
     model = cpu_offload(copy.deepcopy(plain))
     torch.testing.assert_close(model(x), plain(x))
-    assert len(device.copies) == 2
+    assert sum(size for size, _ in device.copies) == sum(each.nbytes for each in plain.parameters())
 
 
 def test_prefetching_stays_within_the_room_of_one_layer(device, tmp_path):

@@ -38,9 +38,9 @@ class BatchMover:
     @classmethod
     def to(cls, device: torch.device | str | None, non_blocking: bool, pin_memory: bool) -> BatchMover | None:
         """None for a device without streams."""
-        if device is None or (link := link_to(device := torch.device(device))) is None:
+        if device is None or (link := link_to(torch.device(device))) is None:
             return None
-        return cls(device, link, non_blocking, non_blocking or pin_memory)
+        return cls(torch.device(device), link, non_blocking, non_blocking or pin_memory)
 
     def start(self, batch: Any) -> Any:
         """For the batch that is read ahead. One that runs code of its own when it is moved is left for `finish`."""

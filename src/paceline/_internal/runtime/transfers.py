@@ -169,7 +169,8 @@ class Upload:
             size = min(_BUFFER_BYTES, max(SMALL_BYTES, -(-target.nbytes // self._link.threads)))
             length = -(-size // dtype.itemsize)
             chunks = (each.as_strided([each.numel()], [1]).split(length) for each in (target, source))
-            self._tasks += [self._link.workers.submit(self._send, *pair, is_free) for pair in zip(*chunks, strict=True)]
+            for target_chunk, source_chunk in zip(*chunks, strict=True):
+                self._tasks.append(self._link.workers.submit(self._send, target_chunk, source_chunk, is_free))
 
     def add_snapshot(self, source: Tensor) -> Tensor:
         """The source is read before this returns."""

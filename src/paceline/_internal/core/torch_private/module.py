@@ -48,7 +48,7 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 def apply_to_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
     """Replace every parameter, gradient and buffer by the function's result, as `module.to` does."""
-    module._apply(function)  # type: ignore[no-untyped-call]
+    module._apply(function)
 
 
 def has_custom_loading(module: nn.Module) -> bool:
