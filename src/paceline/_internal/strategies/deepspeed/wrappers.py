@@ -15,7 +15,14 @@ from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrappe
 
 
 class DummyOptim:
-    """Stands for the optimizer of DeepSpeed's config. Its arguments fill that optimizer's `"auto"` values."""
+    """Stands for the optimizer of DeepSpeed's config. Its arguments fill that optimizer's `"auto"` values.
+
+    Args:
+        params: The parameters to train, or groups of them.
+        lr: The learning rate.
+        weight_decay: The weight decay.
+        **kwargs: Other arguments of that optimizer, such as `betas`.
+    """
 
     def __init__(self, params: Iterable[Any], lr: float = 0.001, weight_decay: float = 0, **kwargs: Any) -> None:
         self.params = [{**each, "params": list(each["params"])} if isinstance(each, dict) else each for each in params]
@@ -32,7 +39,11 @@ class DummyScheduler:
     """Stands for the scheduler of DeepSpeed's config. Its arguments fill that scheduler's `"auto"` values.
 
     Args:
+        optimizer: The optimizer, or the `DummyOptim`, that is prepared with it.
+        total_num_steps: The length of the whole schedule.
+        warmup_num_steps: The length of its warm-up.
         lr_scheduler_callable: If the config has none: makes a scheduler from the optimizer that DeepSpeed builds.
+        **kwargs: Other arguments of that scheduler.
     """
 
     def __init__(
@@ -65,7 +76,11 @@ class _EngineStep(StepTransform):
 
 
 class DeepSpeedOptimizerWrapper(AcceleratedOptimizer):
-    """The engine's optimizer. `step` makes the engine step."""
+    """The engine's optimizer. `step` makes the engine step.
+
+    Args:
+        optimizer: The optimizer that the engine holds.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer, device_placement=False)
@@ -98,7 +113,12 @@ class DeepSpeedOptimizerWrapper(AcceleratedOptimizer):
 
 
 class DeepSpeedSchedulerWrapper(AcceleratedScheduler):
-    """The engine's scheduler, which advances when the optimizer steps."""
+    """The engine's scheduler, which advances when the optimizer steps.
+
+    Args:
+        scheduler: The scheduler that the engine holds.
+        optimizers: The prepared optimizer that it belongs to.
+    """
 
     def __init__(self, scheduler: Any, optimizers: AcceleratedOptimizer | Sequence[AcceleratedOptimizer]) -> None:
         super().__init__(scheduler, optimizers, split_batches=True)
