@@ -164,11 +164,11 @@ class BatchSharder:
         if self.batch_size is None:
             repeats = itertools.islice(itertools.cycle(head), self.num_processes - len(group))
             return _whole(group).parts + [RankBatch(batch.content, batch.size, 0) for batch in repeats]
-        repeats = itertools.cycle([sample for batch in head for sample in batch.content])
+        samples = itertools.cycle([sample for batch in head for sample in batch.content])
         contents = [batch.content for batch in group] + [[]] * (self.num_processes - len(group))
         parts = _whole(group[:-1]).parts if len(group) > 1 else []
         for content in contents[len(parts) :]:
-            padded = [*content, *itertools.islice(repeats, max(0, self.batch_size - len(content)))]
+            padded = [*content, *itertools.islice(samples, max(0, self.batch_size - len(content)))]
             parts.append(RankBatch(padded, len(padded), len(content)))
         return parts
 

@@ -58,8 +58,8 @@ class StepCoordinator(LoaderListener, StepControl):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no loop."""
-        nothing_open = {"_buffer_guards": {}, "_batch_events": {}, "_step_iterations": [], "finished_iteration": None}
-        return vars(self) | nothing_open | {"_open_blocks": 0, "_unsynced_blocks": 0, "_overflows": None}
+        state = vars(self) | {"_buffer_guards": {}, "_batch_events": {}, "finished_iteration": None}
+        return state | {"_open_blocks": 0, "_unsynced_blocks": 0, "_overflows": None, "_step_iterations": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Prepared objects leave this one out of their own copies."""
