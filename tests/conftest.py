@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tests.support.gpus import hide_gpus
+from tests.support.gpus import hide_gpus, simulate_a_gpu
 from tests.support.harness import SAFE_ENVIRONMENT, Cases
 
 os.environ.update(SAFE_ENVIRONMENT)
@@ -11,6 +11,7 @@ hide_gpus()
 
 
 def pytest_addoption(parser):
+    parser.addoption("--simulate", action="store_true", help="Run the GPU tests on a simulated device.")
     parser.addoption("--spawn", action="store_true", help="Start CPU ranks in the way of ranks that share a GPU.")
     parser.addoption("--case-seconds", type=float, default=math.inf, help="Stop any case that takes longer.")
     parser.addoption("--deadline", type=float, default=math.inf, help="Stop all cases at this Unix time.")
@@ -20,10 +21,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: uses the machine's GPUs if it has any, and is part of `make test-gpu`")
     Cases.always_spawn, Cases.most_seconds_per_case = config.option.spawn, config.option.case_seconds
     Cases.deadline = config.option.deadline
+    if config.option.simulate:
+        simulate_a_gpu()
 
 
 def pytest_collection_finish(session):
-    Cases.selected = {(item.module.__file__, item.originalname) for item in session.items}
+    running = [item for item in session.items if not any(mark.args[0] for mark in item.iter_markers("skipif"))]
+    Cases.selected = {(item.module.__file__, item.originalname) for item in running}
 
 
 @pytest.fixture(autouse=True)

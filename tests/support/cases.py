@@ -40,11 +40,13 @@ from typing import NamedTuple
 import pytest
 
 from tests.support.environment import SAFE_ENVIRONMENT, rank_variables
-from tests.support.gpus import find_gpus, gpu_count, sharing_variables, with_gpus
+from tests.support.gpus import find_gpus, gpu_count, is_simulated, sharing_variables, with_gpus
 from tests.support.ranks import Report, heading
 
 _ON_ONE_CORE = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
-_HEAVY_IMPORT = re.compile(r"^\s*(from|import) (transformers|peft|trl|diffusers)\b", re.MULTILINE)
+_HEAVY_IMPORT = re.compile(
+    r"^\s*(from|import) (transformers|peft|trl|diffusers|tests\.support\.(llama|sharding))\b", re.M
+)
 _HEAVY_MODULES = ["transformers.trainer", "transformers.models.llama.modeling_llama"]
 
 
@@ -156,30 +158,30 @@ class Cases:
 
     def _launch(self, names, processes, library):
         uses_gpus = self._uses_gpus(names[0])
-        spawn = self.spawn or self.always_spawn or uses_gpus
+        spawn = self.spawn or self.always_spawn or (uses_gpus and not is_simulated())
         shares_a_gpu = processes > 1 and (gpu_count() == 1 if uses_gpus else self.always_spawn)
         env = os.environ | SAFE_ENVIRONMENT | _ON_ONE_CORE
         request = {
             "file": self.file,
             "names": names,
             "library": library,
-            "env": (with_gpus(env) if uses_gpus else env) | self.env,
+            "env": (with_gpus(env, min(processes, gpu_count())) if uses_gpus else env) | self.env,
             "ranks": sharing_variables(processes) if shares_a_gpu else rank_variables(processes),
             "spawn": spawn,
             "gpu_backend": find_gpus().backend if uses_gpus else None,
         }
-        server = _server((), ()) if spawn else self._forking_server(library)
+        server = _server((), (), False) if spawn else self._forking_server(library, uses_gpus)
         with tempfile.TemporaryDirectory() as folder:
             note = server.run(request, Path(folder), min(self.timeout, self.most_seconds_per_case), self.deadline)
             outcomes = _read_outcomes(Path(folder), names, processes, note)
         self.outcomes |= {(name, processes, library): outcome for name, outcome in outcomes.items()}
 
-    def _forking_server(self, library):
+    def _forking_server(self, library, uses_gpus):
         # Making an optimizer imports dynamo. Libraries read other variables than Paceline's when they load.
         heavy = _HEAVY_MODULES * bool(_HEAVY_IMPORT.search(Path(self.file).read_text()))
         preloads = (*["paceline"] * (library == "paceline"), "torch._dynamo", *heavy)
         fixed = {key: value for key, value in self.env.items() if not key.startswith(("ACCELERATE_", "PACELINE_"))}
-        return _server(preloads, tuple(fixed.items()))
+        return _server(preloads, tuple(fixed.items()), uses_gpus)
 
 
 def _read_outcomes(folder, names, processes, note):
@@ -212,11 +214,12 @@ def _describe_exit(rank, code):
 class _Server:
     """A handle on `tests.support.forking`."""
 
-    def __init__(self, preloads, env):
+    def __init__(self, preloads, own_env, uses_gpus):
+        env = os.environ | SAFE_ENVIRONMENT | _ON_ONE_CORE
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the server
         self.process = subprocess.Popen(
             [sys.executable, "-u", "-m", "tests.support.forking", *preloads],
-            env=os.environ | SAFE_ENVIRONMENT | _ON_ONE_CORE | dict(env),
+            env=(with_gpus(env) if uses_gpus else env) | dict(own_env),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,

@@ -12,6 +12,7 @@ import sys
 import time
 from typing import NamedTuple
 
+from tests.support import simulated_device
 from tests.support.environment import LOOPBACK, SAFE_ENVIRONMENT, rank_variables
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"  # ROCm reads it too.
@@ -46,6 +47,8 @@ class GPUs(NamedTuple):
     def __str__(self):
         if not self.names:
             return "No GPU: the tests run on the CPU."
+        if self.backend == simulated_device.BACKEND:
+            return "No GPU: the tests run on a simulated device."
         if len(self.names) > 1:
             return f"{len(self.names)} GPUs ({self.names[0]}), one to a rank, over NCCL."
         if self.backend == "nccl":
@@ -59,9 +62,23 @@ def hide_gpus():
     os.environ[_VISIBLE] = ""
 
 
-def with_gpus(env):
-    """`env`, changed so that a process sees the GPUs and chooses one."""
+def simulate_a_gpu():
+    """From now on the tests find the simulated device, and no other."""
+    os.environ[simulated_device.LIBRARY] = str(simulated_device.build())
+    os.environ[_FOUND] = json.dumps(GPUs([simulated_device.NAME], simulated_device.BACKEND))
+
+
+def is_simulated():
+    return simulated_device.LIBRARY in os.environ
+
+
+def with_gpus(env, count=None):
+    """`env`, changed so that a process chooses a GPU. It sees the first `count` of them, or all."""
     visible = env.get(_VISIBLE_AT_FIRST, env.get(_VISIBLE, "all"))
+    if count is not None:
+        visible = ",".join(map(str, range(count)) if visible == "all" else visible.split(",")[:count])
+    if simulated_device.LIBRARY in env:
+        env = env | {"PYTHONPATH": env["PYTHONPATH"] + os.pathsep + os.path.dirname(env[simulated_device.LIBRARY])}
     env = {name: value for name, value in env.items() if name not in (_VISIBLE, "ACCELERATE_USE_CPU", "DS_ACCELERATOR")}
     return env | _ON_A_GPU | ({} if visible == "all" else {_VISIBLE: visible})
 

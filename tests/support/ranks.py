@@ -26,6 +26,8 @@ def heading(name):
 
 
 def load_cases(file):
+    if simulated := sys.modules.get("tests.support.simulated_device.backend"):
+        simulated.take_the_gpu_paths()
     spec = importlib.util.spec_from_file_location("cases_module", file)
     module = sys.modules["cases_module"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -13,9 +13,14 @@ def mlp(dropout=0.0, seed=0):
     return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 1))
 
 
+class Scalar(nn.Linear):
+    def forward(self, input):
+        return super().forward(input.to(self.weight.device))
+
+
 def scalar(value=0.0):
-    """A model whose gradient is its input."""
-    model = nn.Linear(1, 1, bias=False)
+    """A model whose gradient is its input, which may be on any device."""
+    model = Scalar(1, 1, bias=False)
     nn.init.constant_(model.weight, value)
     return model
 
@@ -25,7 +30,7 @@ def regression_loss(model, batch):
 
 
 def weights_of(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    return torch.cat([parameter.detach().cpu().flatten() for parameter in model.parameters()])
 
 
 class Regression(Dataset):
