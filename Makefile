@@ -3,13 +3,25 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-cluster test-trackers test-xla docs lint bench
+.PHONY: demo test test-gpu test-cluster test-trackers test-xla docs lint bench
 
-demo: $(VENV)/.demo
-	$(BIN)/paceline launch --cpu --num_processes 2 examples/fine_tune.py $(ARGS)
+SEES_A_GPU := -c 'import torch; assert torch.accelerator.is_available()' >/dev/null 2>&1
+# If the installed torch sees a GPU, then it suits the machine's driver, and the demo and the benchmarks keep to it.
+ON_GPU := $(and $(filter demo bench,$(MAKECMDGOALS)),$(shell $(PYTHON) $(SEES_A_GPU) && echo yes))
+DEMO := $(VENV)$(if $(ON_GPU),-gpu)
+
+demo: $(DEMO)/.demo
+	@if $(DEMO)/bin/python $(SEES_A_GPU); then set -x; \
+		$(DEMO)/bin/python -m paceline launch examples/fine_tune.py $(ARGS); \
+	else echo "torch sees no GPU. If there is one, name a Python whose torch does: make demo PYTHON=..."; set -x; \
+		PACELINE_SEPARATE_HOST_GROUP=1 $(DEMO)/bin/python -m paceline launch --cpu --num_processes 2 examples/fine_tune.py $(ARGS); \
+	fi
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-gpu:
+	$(PYTHON) -m tests.devices $(ARGS)
 
 test-cluster: $(VENV)/.dev
 	bash tests/integration/cluster/run $(BIN)/python
@@ -33,10 +45,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Where the installed Python's torch sees a GPU, the benchmarks use that Python, and nothing is installed.
-BENCH_ON_GPU := $(and $(filter bench,$(MAKECMDGOALS)),$(shell $(PYTHON) -c 'import torch; assert torch.accelerator.is_available()' >/dev/null 2>&1 && echo yes))
-bench: $(if $(BENCH_ON_GPU),,$(VENV)/.dev)
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(BENCH_ON_GPU),$(PYTHON),$(BIN)/python) -m benchmarks.suite $(ARGS)
+bench: $(if $(ON_GPU),,$(VENV)/.dev)
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(ON_GPU),$(PYTHON),$(BIN)/python) -m benchmarks.suite $(ARGS)
 
 # torch comes first and alone, so that nothing else chooses its build.
 $(VENV)/.torch:
@@ -46,6 +56,13 @@ $(VENV)/.torch:
 
 $(VENV)/.demo: $(VENV)/.torch pyproject.toml constraints.txt
 	$(PIP) --editable ".[demo]"
+	touch $@
+
+# This environment sees the installed packages, so pip keeps their torch.
+$(VENV)-gpu/.demo: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) -c 'import sys; print(*sys.path[1:], sep="\n")' > "$$(echo $(@D)/lib/*/site-packages)/installed.pth"
+	$(@D)/bin/python -m pip install --quiet --editable ".[demo]"
 	touch $@
 
 # Transformer Engine stays out of site-packages: PEFT imports it if it is there, and that fails without CUDA.

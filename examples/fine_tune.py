@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from paceline import Accelerator
+from paceline import Accelerator, PartialState
 from paceline.utils import set_seed, tqdm
 
 BATCH_SIZE = 2
@@ -61,7 +61,8 @@ def split_passages(tokens, length):
 
 def main():
     arguments = parse_arguments()
-    accelerator = Accelerator(global_batch_size=GLOBAL_BATCH_SIZE)
+    # With many GPUs a step grows, so that each has a batch.
+    accelerator = Accelerator(global_batch_size=max(GLOBAL_BATCH_SIZE, BATCH_SIZE * PartialState().num_processes))
     set_seed(0)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -83,7 +84,7 @@ def main():
         model.eval()
         return math.exp(accelerator.mean_over(eval_loader, loss_of))
 
-    accelerator.print(f"{accelerator.num_processes} processes on {accelerator.device}, {len(training)} passages")
+    accelerator.print(f"{accelerator.num_processes} processes on {accelerator.device.type}, {len(training)} passages")
     accelerator.print(f"Held-out perplexity before: {perplexity():.1f}")
     model.train()
     steps = 0
