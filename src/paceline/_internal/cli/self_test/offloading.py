@@ -21,7 +21,7 @@ def check_offloading(accelerator: Accelerator) -> None:
     device = accelerator.device
     torch.manual_seed(0)
     plain, inputs = _layers("cpu"), torch.randn(3, 64, _WIDTH).to(device)
-    places = [device, "cpu", "disk"]
+    places: list[torch.device | str] = [device, "cpu", "disk"]
     device_map = {str(index): places[index % len(places)] for index in range(_LAYERS)}
     with node_folder(accelerator) as folder, torch.no_grad():
         file = str(folder / f"{accelerator.process_index}.safetensors")
@@ -29,7 +29,7 @@ def check_offloading(accelerator: Accelerator) -> None:
         model = load_checkpoint_and_dispatch(_layers("meta"), file, device_map)
         found = torch.stack([model(batch) for batch in inputs])  # Prefetching starts with the second call.
         expected = torch.stack([plain.to(device)(batch) for batch in inputs])
-    expect("the device of an offloaded weight", model[-1].weight.device.type, "meta")
+    expect("the device of an offloaded weight", list(model.parameters())[-1].device.type, "meta")
     expect_close("the output", found.cpu(), expected.cpu(), 0.01)
 
 

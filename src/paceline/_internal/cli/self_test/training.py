@@ -25,8 +25,7 @@ from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPl
 _WIDTH = _BATCH = 16  # FP8 needs multiples of 16.
 _STEPS = 4
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# Parts of how far training moved the outputs. Each is about ten times the format's rounding error, which for
-# float32 is that of TF32. A lost batch, lost momentum or a gradient that is not averaged gives more than the first.
+# As parts of how far training moved the outputs. They are well above each format's rounding, and that of TF32.
 _TOLERANCES = {"no": 0.01, "fp16": 0.1, "bf16": 0.1, "fp8": 0.4}
 
 
@@ -167,7 +166,8 @@ class _Plain:
         for batch in batches:
             mse_loss(self._forward(batch), batch.flip(1).to(self._device)).backward()
         for weight in self._model.parameters():  # Dividing the loss instead would underflow in fp16 on many ranks.
-            weight.grad = weight.grad / len(batches)  # type: ignore[operator]
+            assert weight.grad is not None
+            weight.grad /= len(batches)
         self._optimizer.step()
         self._optimizer.zero_grad()
 
