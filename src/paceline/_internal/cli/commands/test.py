@@ -77,7 +77,8 @@ def _run_checks(args: argparse.Namespace, report: Report, is_quiet: bool) -> int
             if not job.started_by:
                 job.environment["TMPDIR"] = folder  # So that a rank that dies leaves nothing either.
             code = run_job(job, may_replace_process=False)
-        line = report.add_exit(f"a rank crashed or ran out of time (exit code {code})") if code else None
+        cause = "a signal stopped the job" if code in _STOPPED_BY_USER else "a rank crashed or ran out of time"
+        line = report.add_exit(f"{cause} (exit code {code})") if code else None
         if line and not is_quiet:
             print(line)
         # Launchers on several nodes cannot agree to start again.

@@ -104,7 +104,8 @@ def _default_settings() -> Iterator[None]:
 
 def _model(seed: int) -> nn.Module:
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, _WIDTH))
+    first, middle, last = (nn.Linear(_WIDTH, _WIDTH) for _ in range(3))  # FP8 leaves out the first and the last.
+    model = nn.Sequential(first, nn.Tanh(), middle, last)
     vars(model).update(_no_split_modules=["Linear"], _tp_plan={"0": "colwise", "2": "rowwise"})  # As in transformers.
     return model
 
