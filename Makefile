@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu test-cluster test-trackers test-xla docs lint bench
+.PHONY: demo test test-quick test-torch-versions test-gpu test-cluster test-trackers test-xla docs lint bench
 
 SEES_A_GPU := -c 'import torch; assert torch.accelerator.is_available()' >/dev/null 2>&1
 # If the installed torch sees a GPU, then it suits the machine's driver, and the demo and the benchmarks keep to it.
@@ -22,6 +22,12 @@ test: $(VENV)/.dev
 
 test-gpu:
 	$(PYTHON) -m tests.devices $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 tests/unit $(ARGS)
+
+test-torch-versions:
+	PYTHON=$(PYTHON) bash tests/torch_versions/run $(ARGS)
 
 test-cluster: $(VENV)/.dev
 	bash tests/integration/cluster/run $(BIN)/python

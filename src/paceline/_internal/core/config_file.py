@@ -146,7 +146,7 @@ def _nearest(key: str, known: list[str]) -> str:
     by_name = {each.rpartition(".")[2]: each for each in sorted(known, key=lambda k: k.rpartition(".")[0] == section)}
     close = difflib.get_close_matches(name, by_name, n=1)
     siblings = ", ".join(leaf for home, _, leaf in (each.rpartition(".") for each in known) if home == section)
-    listing = f" The keys of {section} are {siblings}." if section else ""
+    listing = f" The keys of {section} are {siblings}." if section and siblings else ""
     if not close:
         return listing or " Remove it. `paceline launch --help` lists the settings."
     home, _, meant = by_name[close[0]].rpartition(".")
