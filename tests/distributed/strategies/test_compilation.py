@@ -3,13 +3,15 @@
 import copy
 import os
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
-from paceline import Accelerator, SettingError
+from paceline import Accelerator, FullyShardedDataParallelPlugin, SettingError
 from paceline._internal.launch.job import plan_job
 from paceline.utils import (
     TorchDynamoPlugin,
@@ -88,6 +90,56 @@ def test_inductor_compiles_blocks_made_of_torchs_own_layers():
         each(inputs).sum().backward()
     assert compiled_work() == (2, 3)
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
+def with_fixed_outputs(graph, _):
+    """A double of a CUDA graph, which needs a GPU: every run writes its outputs into the same memory."""
+    buffers = {}
+
+    def run(inputs):
+        outputs = list(graph(*inputs))
+        for index, value in enumerate(outputs):
+            if value is not None:
+                outputs[index] = buffers.setdefault(index, value.clone()).copy_(value).data
+        return outputs
+
+    run._boxed_call = True
+    return run
+
+
+def compiling_to_fixed_outputs():
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: graph, bw_compiler=with_fixed_outputs, inference_compiler=with_fixed_outputs
+    )
+    real = torch.compile
+    compiled_work()
+    return mock.patch("torch.compile", lambda function, **_: real(function, backend=backend))
+
+
+@cases.on(2)
+def test_gradients_accumulate_although_a_cuda_graph_reuses_its_memory():
+    def gradient(mode, fsdp):
+        plugins = {"fsdp_plugin": FullyShardedDataParallelPlugin()} if fsdp else {}
+        accelerator = Accelerator(dynamo_plugin=TorchDynamoPlugin("inductor", mode), **plugins)
+        bare = nn.Sequential(nn.Linear(2, 1))
+        with compiling_to_fixed_outputs():
+            model = accelerator.prepare(bare)
+            with accelerator.no_sync(model):
+                accelerator.backward(model(torch.ones(1, 2)).sum())
+            accelerator.backward(model(torch.ones(1, 2)).sum() * 10)
+        return (bare[0].bias.grad.full_tensor() if fsdp else bare[0].bias.grad).item()
+
+    for fsdp in (False, True):
+        assert gradient("reduce-overhead", fsdp) == 11
+        assert gradient("default", fsdp) == 20  # The double does show the fault.
+
+
+@cases.on(1)
+def test_a_blocks_output_outlives_the_next_run_of_its_cuda_graph():
+    plugin, inputs = TorchDynamoPlugin("inductor", "reduce-overhead", use_regional_compilation=True), torch.ones(2, 4)
+    with compiling_to_fixed_outputs(), torch.no_grad():
+        model = Accelerator(dynamo_plugin=plugin).prepare(stack())
+        torch.testing.assert_close([model(inputs), model(-inputs)], [stack()(inputs), stack()(-inputs)])
 
 
 @cases.on(1)

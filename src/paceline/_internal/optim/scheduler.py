@@ -12,13 +12,31 @@ from paceline._internal.runtime import process
 
 
 class AcceleratedScheduler:
-    """Wraps `scheduler`. It stands still while gradients accumulate, and when fp16 skips a step.
+    """The scheduler that `prepare` returns. It stands still while gradients accumulate, and when fp16 skips a step.
+
+    Every other attribute is that of the scheduler inside it.
 
     Args:
+        scheduler: The learning-rate scheduler to wrap.
         optimizers: The prepared optimizers, one of which it schedules.
         step_with_optimizer: False to advance once at every call, whatever the optimizer did.
-        split_batches: True to advance once per optimizer step, instead of once per process.
+        split_batches: True to advance once per optimizer step, instead of once per rank.
+
+    Example:
+        ```python
+        import torch
+        from paceline import Accelerator
+
+        optimizer = torch.optim.SGD(torch.nn.Linear(4, 1).parameters(), lr=1.0)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        optimizer, scheduler = Accelerator().prepare(optimizer, scheduler)
+        optimizer.step()
+        scheduler.step()
+        assert scheduler.get_last_lr() == [0.5]
+        ```
     """
+
+    _lr_was_positive = False
 
     def __init__(
         self,
@@ -34,7 +52,6 @@ class AcceleratedScheduler:
         self.advances_per_step = 1 if split_batches else process.place().size
         self.control: StepControl | None = None
         self._warnings = process.Warnings()
-        self._rate_was_positive = False
 
     def __getattr__(self, name: str) -> Any:
         if name == "scheduler" or name.startswith("__"):
@@ -45,6 +62,12 @@ class AcceleratedScheduler:
         return vars(self) | {"control": None}
 
     def step(self, *args: Any, **kwargs: Any) -> None:
+        """Advance the schedule, if the optimizer has just stepped.
+
+        Args:
+            *args: Passed on, such as the metric of `ReduceLROnPlateau`. The schedule then advances once only.
+            **kwargs: Passed on in the same way.
+        """
         if self.step_with_optimizer and not self._optimizer_has_stepped():
             return
         if isinstance(self.scheduler, ReduceLROnPlateau):
@@ -56,18 +79,32 @@ class AcceleratedScheduler:
             self._advance()
 
     def get_last_lr(self) -> Any:
+        """The learning rate that the scheduler last set, for each parameter group."""
         return self.scheduler.get_last_lr()
 
     def get_lr(self) -> Any:
+        """The scheduler's own `get_lr`. To log the learning rate, use `get_last_lr`."""
         return self.scheduler.get_lr()
 
     def print_lr(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the scheduler's own `print_lr`, if it has one.
+
+        Args:
+            *args: Passed on.
+            **kwargs: Passed on.
+        """
         return self.scheduler.print_lr(*args, **kwargs)
 
     def state_dict(self) -> Any:
+        """The scheduler's own state."""
         return self.scheduler.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved position in the schedule.
+
+        Args:
+            state_dict: What `state_dict` returned.
+        """
         self.scheduler.load_state_dict(state_dict)
 
     def _optimizer_has_stepped(self) -> bool:
@@ -80,13 +117,13 @@ class AcceleratedScheduler:
         return not any(getattr(each, "step_was_skipped", False) for each in own)
 
     def _report(self, metrics: Any, *args: Any, **kwargs: Any) -> None:
-        """Processes that saw different metrics would cut their rates at different times, and drift apart."""
+        """Ranks that saw different metrics would cut their learning rates at different times, and drift apart."""
         reports = process.current().world.all_gather_object("scheduler.step(metric)", float(metrics))
         if len(set(map(repr, reports))) > 1:
             metrics = sum(reports) / len(reports)
             self._warnings.once(
                 "metric",
-                "The processes gave ReduceLROnPlateau different metrics, so it uses their mean. "
+                "The ranks gave ReduceLROnPlateau different metrics, so it uses their mean. "
                 "accelerator.mean_over(loader, ...) gives all of them the exact value.",
             )
         self.scheduler.step(metrics, *args, **kwargs)
@@ -98,22 +135,22 @@ class AcceleratedScheduler:
                 scheduler.step()
             return
         length, position = _length_of(scheduler), getattr(scheduler, "last_epoch", 0)
-        was_zero = self._rate_is_zero()
-        self._rate_was_positive |= not was_zero
+        was_zero = self._lr_is_zero()
+        self._lr_was_positive |= not was_zero
         if isinstance(scheduler, OneCycleLR):
             times = min(times, scheduler.total_steps - position)  # It raises beyond its end.
         for _ in range(times):
             scheduler.step()
-        is_over = position >= length if length else self._rate_was_positive and was_zero and self._rate_is_zero()
+        is_over = position >= length if length else self._lr_was_positive and was_zero and self._lr_is_zero()
         if is_over:
             self._warnings.once(
                 "ran out",
                 f"The learning-rate schedule has run out while training goes on. A prepared scheduler advances once "
-                f"per process, here {self.advances_per_step} times for each optimizer step. Pass "
+                f"per rank, here {self.advances_per_step} times for each optimizer step. Pass "
                 'Accelerator(scheduler_unit="step") to advance it once, or make the schedule that many times longer.',
             )
 
-    def _rate_is_zero(self) -> bool:
+    def _lr_is_zero(self) -> bool:
         groups = getattr(getattr(self.scheduler, "optimizer", None), "param_groups", ())
         return bool(groups) and all(isinstance(group["lr"], (int, float)) and group["lr"] <= 0 for group in groups)
 

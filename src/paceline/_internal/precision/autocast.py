@@ -6,34 +6,33 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
+from paceline._internal.core.forward_wrappers import ForwardWrapper
 from paceline._internal.core.nested import recursively_apply
 
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 def convert_to_fp32(tensor: Any) -> Any:
-    """Widen every 16-bit float tensor."""
+    """Convert every fp16 and bf16 tensor to fp32.
+
+    Args:
+        tensor: A tensor, or any nesting of lists, tuples and mappings. Other values are returned as they are.
+    """
     return recursively_apply(
         torch.Tensor.float, tensor, test_type=lambda leaf: isinstance(leaf, torch.Tensor) and leaf.dtype in _HALVES
     )
 
 
-class AutocastForward:
-    """Calls a function, under autocast if it has arguments for that, and widens the outputs.
+class AutocastForward(ForwardWrapper):
+    """Calls a function, under autocast if it has arguments for that, and converts the outputs to fp32."""
 
-    It is an object rather than a closure, so that a copied or unpickled model runs its own weights.
-    """
+    # Compiled code and recomputed activations must run under it, and return their 16-bit outputs to it.
+    stays_outermost = True
 
     def __init__(self, function: Callable[..., Any], autocast: dict[str, Any] | None = None) -> None:
-        self.__wrapped__ = function
+        super().__init__(function)
         self.autocast = autocast
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__self__", "__func__", "__code__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.autocast is None:
@@ -44,18 +43,9 @@ class AutocastForward:
 
 
 def convert_outputs_to_fp32(model_forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a function so that its 16-bit float outputs are widened."""
+    """Wrap a function so that its fp16 and bf16 outputs are converted to fp32.
+
+    Args:
+        model_forward: The function, usually a model's `forward`.
+    """
     return AutocastForward(model_forward)
-
-
-def add_autocast(model: nn.Module, arguments: dict[str, Any]) -> None:
-    remove_autocast(model)
-    model.forward = AutocastForward(model.forward, arguments)
-
-
-def remove_autocast(model: nn.Module) -> None:
-    forward = vars(model).get("forward")
-    if isinstance(forward, AutocastForward):
-        del model.forward
-        if model.forward != forward.__wrapped__:
-            model.forward = forward.__wrapped__

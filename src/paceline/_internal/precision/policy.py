@@ -10,15 +10,16 @@ import torch
 from torch import nn
 
 from paceline._internal.core.errors import UnsupportedError
+from paceline._internal.core.forward_wrappers import unwrap_forward, wrap_forward
 from paceline._internal.core.kwargs_handlers import AutocastKwargs, GradScalerKwargs, KwargsHandler, find_handler
 from paceline._internal.core.settings import Resolved
 from paceline._internal.core.settings.fp8 import OPT_LEVEL, FP8Choice
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
-from paceline._internal.precision.autocast import add_autocast, remove_autocast
+from paceline._internal.precision.autocast import AutocastForward
 from paceline._internal.precision.fp8.adam import keep_first_moment_in_8_bits
 from paceline._internal.precision.fp8.recipes import FP8BackendType, settle_fp8
 from paceline._internal.precision.fp8.torchao_backend import TorchaoLayers, restore_linear_layers
-from paceline._internal.precision.fp8.transformer_engine_backend import TransformerEngineLayers, remove_fp8_autocast
+from paceline._internal.precision.fp8.transformer_engine_backend import FP8Forward, TransformerEngineLayers
 from paceline._internal.precision.grad_scaler import LossScaling
 from paceline._internal.runtime.devices import supports_bf16
 from paceline._internal.runtime.process import warn
@@ -72,13 +73,13 @@ class Precision:
     def prepare_model(self, model: nn.Module) -> None:
         """Change the model in place. Its parameters keep their identity."""
         restore_linear_layers(model)
-        remove_fp8_autocast(model)
+        unwrap_forward(model, FP8Forward)
         if self._fp8_layers is not None:
             self._fp8_layers.convert(model)
         if self.dtype is None:
-            remove_autocast(model)
+            unwrap_forward(model, AutocastForward)
         else:
-            add_autocast(model, self._autocast_arguments(None))
+            wrap_forward(model, AutocastForward, self._autocast_arguments(None))
 
     def before_sharding(self, model: nn.Module, modules: Iterable[nn.Module], shards: int) -> None:
         """FSDP is about to cut the weights of these modules of `model` into `shards` parts. Some may be replaced.

@@ -15,6 +15,7 @@ from paceline._internal.core.kwargs_handlers import KwargsHandler
 from paceline._internal.core.settings import compilation as settings
 from paceline._internal.core.settings import conflict
 from paceline._internal.runtime.process import warn
+from paceline._internal.strategies.cuda_graphs import guard_gradients, uses_cuda_graphs
 from paceline._internal.strategies.regional_compilation import (
     compile_in_place,
     has_compiled_regions,
@@ -26,7 +27,26 @@ from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 @dataclass
 class TorchDynamoPlugin(KwargsHandler):
-    """Arguments of `torch.compile`. Those left out come from the launcher's `--dynamo_*` settings."""
+    """Arguments of `torch.compile`. Those left out come from the launcher's `--dynamo_*` settings.
+
+    Args:
+        backend: The compiler, such as `inductor`. With `no`, the default, nothing is compiled.
+        mode: `default`, `reduce-overhead`, `max-autotune` or `max-autotune-no-cudagraphs`.
+        fullgraph: Whether a break in the graph is an error.
+        dynamic: Whether to compile for varying shapes from the start.
+        options: The backend's options, instead of a mode.
+        disable: True to leave models uncompiled.
+        use_regional_compilation: Whether to compile repeated blocks one by one, so that the first step comes sooner.
+
+    Example:
+        ```python
+        from paceline import Accelerator
+        from paceline.utils import TorchDynamoPlugin
+
+        plugin = TorchDynamoPlugin(backend="inductor", use_regional_compilation=True)
+        accelerator = Accelerator(dynamo_plugin=plugin)
+        ```
+    """
 
     backend: DynamoBackend | str | None = None
     mode: str | None = None
@@ -66,9 +86,11 @@ def compile_model(model: nn.Module, plugin: TorchDynamoPlugin) -> nn.Module:
     _check(arguments)
     bare = extract_model_from_parallel(model)
     is_engine = bare is not model and not isinstance(model, (DistributedDataParallel, nn.DataParallel))
-    has_shards = any(map(is_sharded, bare.modules()))
+    fsdp_units = list(filter(is_sharded, bare.modules()))
+    if uses_cuda_graphs(arguments):
+        guard_gradients(bare, fsdp_units)
     # Gathering a block's weights is a break in any graph that spans blocks.
-    if plugin.use_regional_compilation or (has_shards and plugin.fullgraph):
+    if plugin.use_regional_compilation or (fsdp_units and plugin.fullgraph):
         if getattr(getattr(bare, "config", None), "use_cache", False) is True:
             warn(
                 "With a key-value cache each block is compiled anew, and torch leaves those after the eighth "
@@ -76,7 +98,7 @@ def compile_model(model: nn.Module, plugin: TorchDynamoPlugin) -> nn.Module:
             )
         for _, region in regions_of(bare):
             compile_in_place(region, arguments)
-    elif has_shards or is_engine:
+    elif fsdp_units or is_engine:
         compile_in_place(bare, arguments)
     else:
         return cast(nn.Module, torch.compile(model, **arguments))

@@ -9,19 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline._internal.precision.forward_wrappers import Forward, InnerForward, wrap_forward, wrappers_of
+from paceline._internal.core.forward_wrappers import Forward, ForwardWrapper, has_forward_wrapper, wrap_forward
+from paceline._internal.core.torch_private.module import SUBMODULES_ATTRIBUTE
+from paceline._internal.strategies.cuda_graphs import copy_inference_outputs, uses_cuda_graphs
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, is_compiled_module
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
-class _CompiledForward(InnerForward):
+class _CompiledForward(ForwardWrapper):
     """Leaves the module's class, names and hooks as they are, and those of FSDP or DeepSpeed outside the graph."""
 
     def __init__(self, function: Forward, arguments: dict[str, Any]) -> None:
         super().__init__(function)
         self.arguments = arguments
-        self.compiled: Forward | None = None
+        self.compiled: tuple[Forward, Forward] | None = None  # The source, and what was made of it.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"compiled": None}
@@ -29,21 +31,23 @@ class _CompiledForward(InnerForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
-        if self.compiled is None:
-            self.compiled = torch.compile(self.__wrapped__, **self.arguments)
-        return self.compiled(*args, **kwargs)
+        if self.compiled is None or self.compiled[0] is not self.__wrapped__:
+            self.compiled = self.__wrapped__, torch.compile(self.__wrapped__, **self.arguments)
+        outputs = self.compiled[1](*args, **kwargs)
+        return copy_inference_outputs(outputs) if uses_cuda_graphs(self.arguments) else outputs
 
 
 def compile_in_place(module: nn.Module, arguments: dict[str, Any]) -> None:
-    wrap_forward(module, lambda forward: _CompiledForward(forward, arguments))
+    wrap_forward(module, _CompiledForward, arguments)
 
 
 def has_compiled_regions(module: nn.Module) -> bool:
-    """Whether the module, or any module in it, is compiled."""
-    return any(
-        is_compiled_module(each) or any(isinstance(wrapper, _CompiledForward) for wrapper in wrappers_of(each))
-        for each in module.modules()
-    )
+    """Whether the module, or any module in it, is compiled.
+
+    Args:
+        module: The model to search.
+    """
+    return any(is_compiled_module(each) or has_forward_wrapper(each, _CompiledForward) for each in module.modules())
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -77,7 +81,17 @@ def compile_regions(module: nn.Module, **compile_kwargs: Any) -> nn.Module:
     A model that is wrapped or sharded already cannot be copied, so it is compiled in place.
 
     Args:
+        module: The model.
         **compile_kwargs: Arguments of `torch.compile`.
+
+    Example:
+        ```python
+        from torch import nn
+        from paceline.utils import compile_regions, has_compiled_regions
+
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+        assert has_compiled_regions(compile_regions(model, backend="eager"))
+        ```
     """
     bare = extract_model_from_parallel(module, keep_torch_compile=False)
     if bare is not module or any(map(is_sharded, module.modules())):
@@ -99,13 +113,18 @@ def _copy_of_structure(module: nn.Module) -> nn.Module:
         value
         for each in module.modules()
         for name, value in vars(each).items()
-        if name != "_modules" and not callable(value)
+        if name != SUBMODULES_ATTRIBUTE and not callable(value)
     ]
     return copy.deepcopy(module, {id(value): value for value in shared})
 
 
 def get_module_children_bottom_up(model: nn.Module, return_fqns: bool = False) -> list[Any]:
-    """Every module after all of those inside it, and so `model` last. With `return_fqns`, as `(name, module)`."""
+    """Every module after all of those inside it, and so `model` last.
+
+    Args:
+        model: The model to list.
+        return_fqns: Whether to give pairs of each module's full name and the module.
+    """
 
     def visit(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         for child_name, child in module.named_children():

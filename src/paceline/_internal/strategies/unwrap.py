@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from paceline._internal.precision.autocast import remove_autocast
+from paceline._internal.core.forward_wrappers import unwrap_forward
+from paceline._internal.core.torch_private import dynamo
+from paceline._internal.precision.autocast import AutocastForward
 
-_COMPILED = "_orig_mod"
 # Looked up only among modules that are loaded: nothing else can have made an instance.
 _PARALLEL_WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel"),
@@ -27,8 +28,12 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 
 def is_compiled_module(module: nn.Module) -> bool:
-    """Whether this is the result of `torch.compile`."""
-    return _is_instance(module, "torch._dynamo.eval_frame", "OptimizedModule")
+    """Whether this is the result of `torch.compile`.
+
+    Args:
+        module: The module to look at. Its submodules do not count.
+    """
+    return dynamo.is_optimized_module(module)
 
 
 def has_fsdp1(model: nn.Module) -> bool:
@@ -37,7 +42,11 @@ def has_fsdp1(model: nn.Module) -> bool:
 
 
 def is_peft_model(model: nn.Module) -> bool:
-    """Whether this is a PEFT model, wrapped or not."""
+    """Whether this is a PEFT model, wrapped or not.
+
+    Args:
+        model: The model to look at.
+    """
     return _is_instance(extract_model_from_parallel(model, keep_torch_compile=False), "peft.peft_model", "PeftModel")
 
 
@@ -47,16 +56,17 @@ def extract_model_from_parallel(
     """The model inside its distributed wrappers. The wrapped model goes on working as before.
 
     Args:
+        model: A model, prepared or not.
         keep_fp32_wrapper: False to also remove autocast from its forward, in place.
         keep_torch_compile: False to also look inside `torch.compile`.
-        recursive: Also replace wrapped submodules, in place.
+        recursive: Whether to also replace wrapped submodules, in place.
     """
     bare, compiled = model, None
     while True:
         if not keep_fp32_wrapper:
-            remove_autocast(bare)
+            unwrap_forward(bare, AutocastForward)
         if is_compiled_module(bare):
-            compiled, bare = bare, bare.get_submodule(_COMPILED)
+            compiled, bare = bare, dynamo.without_compilation(bare)
         elif any(_is_instance(bare, *wrapper) for wrapper in _PARALLEL_WRAPPERS):
             bare = bare.get_submodule("module")
         else:
@@ -66,11 +76,12 @@ def extract_model_from_parallel(
             setattr(bare, name, extract_model_from_parallel(child, keep_fp32_wrapper, keep_torch_compile, True))
     if compiled is None or not keep_torch_compile:
         return bare
-    return compiled if compiled.get_submodule(_COMPILED) is bare else type(compiled)(bare, compiled.dynamo_ctx)
+    return compiled if dynamo.without_compilation(compiled) is bare else dynamo.compiled_like(compiled, bare)
 
 
 def without_compile_prefix(state: Mapping[str, Any]) -> dict[str, Any]:
     """A state dict with the names that the uncompiled model has."""
-    if isinstance(state, dict) and not any(f"{_COMPILED}." in name for name in state):
+    prefix = f"{dynamo.COMPILED_CHILD}."
+    if isinstance(state, dict) and not any(prefix in name for name in state):
         return copy.copy(state)
-    return {name.replace(f"{_COMPILED}.", ""): value for name, value in state.items()}
+    return {name.replace(prefix, ""): value for name, value in state.items()}

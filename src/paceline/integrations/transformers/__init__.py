@@ -10,8 +10,5 @@ require("transformers", "paceline.integrations.transformers")
 
 from paceline._internal.integrations.transformers.config import AcceleratorConfig  # noqa: E402
 from paceline._internal.integrations.transformers.from_training_args import create_accelerator  # noqa: E402
-from paceline._internal.integrations.transformers.trainer import extend_trainer  # noqa: E402
 
 __all__ = ["AcceleratorConfig", "create_accelerator"]
-
-extend_trainer()

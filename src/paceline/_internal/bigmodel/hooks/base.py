@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from paceline._internal.core.forward_wrappers import set_forward
+
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -175,9 +177,7 @@ def remove_hook_from_module(module: nn.Module, recurse: bool = False) -> nn.Modu
             link.after_cut = original
         # Whatever was wrapped around the hook later, such as autocast, stays.
         if link is None or state.get("forward") is link.wrapper:
-            state.pop("forward", None)
-            if module.forward != original:
-                state["forward"] = original
+            set_forward(module, original)
     for name in state.pop("_guarded_methods", ()):
         state.pop(name, None)
     if recurse:

@@ -13,6 +13,7 @@ from torch import nn
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.packages import require
 from paceline._internal.core.settings import fp8 as settings
+from paceline._internal.core.torch_private.dtensor import is_dtensor, local_tensor
 from paceline._internal.precision.fp8.module_filter import choose_linear_layers
 from paceline._internal.runtime.process import warn
 
@@ -60,14 +61,25 @@ class TorchaoLayers:
 
 
 def has_ao_layers(model: nn.Module) -> bool:
-    """Whether any layer is one of torchao's FP8 layers."""
+    """Whether any layer is one of torchao's FP8 layers.
+
+    Args:
+        model: The model to search.
+    """
     return any(kind.__name__ == "Float8Linear" for module in model.modules() for kind in type(module).__mro__)
 
 
 def convert_model_to_fp8_ao(
     model: nn.Module, config: Any = None, module_filter_func: Callable[..., bool] | None = None
 ) -> None:
-    """Turn linear layers into torchao's FP8 layers, in place. By default the first and the last stay as they are."""
+    """Turn linear layers into torchao's FP8 layers.
+
+    Args:
+        model: The model, which is changed in place.
+        config: A `Float8LinearConfig`. By default it is torchao's default one.
+        module_filter_func: Given a linear layer and its name, says whether to convert it. By default the first and the
+            last stay as they are.
+    """
     config = config or require("torchao.float8", "FP8").Float8LinearConfig()
     for layer in choose_linear_layers(model, module_filter_func, has_ao_layers).values():
         _convert(layer, config)
@@ -139,14 +151,11 @@ def _convert(layer: nn.Linear, config: Any) -> None:
 
 def _save_plain_weight(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Files must not hold torchao's tensor type. The plain tensor shares memory, so loading in place works."""
-    from torch.distributed.tensor import DTensor
-
     weight = state[f"{prefix}weight"]
-    local = weight.detach()
-    local = local.to_local() if isinstance(local, DTensor) else local
+    local = local_tensor(weight.detach())
     plain = getattr(local, "_tensor", local)
-    if isinstance(weight, DTensor):
-        plain = DTensor.from_local(
+    if is_dtensor(weight):
+        plain = weight.from_local(
             plain, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
         )
     state[f"{prefix}weight"] = plain

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.forward_wrappers import ForwardWrapper, wrap_forward
 from paceline._internal.core.packages import require
 from paceline._internal.core.settings import fp8 as settings
 from paceline._internal.core.settings.training import MIXED_PRECISION
-from paceline._internal.precision.forward_wrappers import InnerForward, unwrap_forward, wrap_forward
+from paceline._internal.core.torch_private.module import has_forward_hooks
 from paceline._internal.precision.fp8.module_filter import fits_fp8_kernels, warn_of_no_layers
 from paceline._internal.precision.fp8.recipes import TERecipeKwargs, settle_fp8
 
@@ -44,7 +45,7 @@ class TransformerEngineLayers:
         convert_model(model)
         if not has_transformer_engine_layers(model):
             warn_of_no_layers(model)
-        _add_fp8_autocast(model, self.recipe, self._during_eval)
+        wrap_forward(model, FP8Forward, model, self.recipe, self._during_eval)
 
 
 def build_recipe(choice: settings.FP8Choice) -> Any:
@@ -60,7 +61,11 @@ def build_recipe(choice: settings.FP8Choice) -> Any:
 
 
 def has_transformer_engine_layers(model: nn.Module) -> bool:
-    """Whether any layer is one of Transformer Engine's."""
+    """Whether any layer is one of Transformer Engine's.
+
+    Args:
+        model: The model to search.
+    """
     return any(map(_is_engine_layer, model.modules()))
 
 
@@ -74,6 +79,12 @@ def convert_model(
     """Replace linear and layer-norm submodules by Transformer Engine's, or the reverse.
 
     The new layers hold the very same parameters, so optimizers and tied weights stay valid.
+
+    Args:
+        model: The model, which is changed in place.
+        to_transformer_engine: False to go back to torch's layers.
+        _convert_linear: Whether to replace linear layers.
+        _convert_ln: Whether to replace layer norms.
     """
     engine = _engine()
     replace = _to_engine if to_transformer_engine else _to_torch
@@ -92,7 +103,7 @@ def convert_model(
 def _to_engine(engine: Any, old: Any) -> nn.Module | None:
     new: nn.Module | None = None
     # A new layer would lose the hooks, which tensor parallelism, for one, depends on.
-    if old._forward_hooks or old._forward_pre_hooks:
+    if has_forward_hooks(old):
         return None
     if fits_fp8_kernels(old):
         new = engine.Linear(
@@ -120,7 +131,7 @@ def _to_torch(engine: Any, old: Any) -> nn.Module | None:
     return None
 
 
-class _FP8Forward(InnerForward):
+class FP8Forward(ForwardWrapper):
     """Calls a model's forward under Transformer Engine's autocast."""
 
     def __init__(self, function: Callable[..., Any], model: nn.Module, recipe: Any, during_eval: bool) -> None:
@@ -139,7 +150,13 @@ def _autocast(model: nn.Module, recipe: Any, during_eval: bool) -> Any:
 def contextual_fp8_autocast(
     model_forward: Callable[..., Any], fp8_recipe: Any, use_during_eval: bool = False
 ) -> Callable[..., Any]:
-    """A method, to be bound to the model, that calls `model_forward` in FP8 while the model is in training mode."""
+    """A method, to be bound to the model, that calls `model_forward` in FP8 while the model is in training mode.
+
+    Args:
+        model_forward: The model's present `forward`.
+        fp8_recipe: One of Transformer Engine's recipe objects.
+        use_during_eval: Whether to compute in FP8 in evaluation mode too.
+    """
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with _autocast(self, fp8_recipe, use_during_eval):
@@ -150,16 +167,12 @@ def contextual_fp8_autocast(
 
 
 def apply_fp8_autowrap(model: nn.Module, fp8_recipe_handler: TERecipeKwargs | None) -> nn.Module:
-    """Make the model's forward pass run under Transformer Engine's autocast, with this recipe."""
+    """Make the model's forward pass run under Transformer Engine's autocast, and return the model.
+
+    Args:
+        model: The model, which is changed in place.
+        fp8_recipe_handler: The recipe's options, or None for the launcher's settings.
+    """
     choice = settle_fp8(MIXED_PRECISION.resolve("fp8"), [fp8_recipe_handler or TERecipeKwargs()])
-    _add_fp8_autocast(model, build_recipe(choice), choice[settings.DURING_EVAL])
+    wrap_forward(model, FP8Forward, model, build_recipe(choice), choice[settings.DURING_EVAL])
     return model
-
-
-def _add_fp8_autocast(model: nn.Module, recipe: Any, during_eval: bool) -> None:
-    remove_fp8_autocast(model)
-    wrap_forward(model, lambda forward: _FP8Forward(forward, model, recipe, during_eval))
-
-
-def remove_fp8_autocast(model: nn.Module) -> None:
-    unwrap_forward(model, _FP8Forward)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline._internal.core.torch_private import ddp
+from paceline._internal.core.torch_private.dynamo import without_compilation
 
 
 def arrival_order(model: nn.Module) -> list[int] | None:
@@ -41,7 +42,7 @@ def replay(model: nn.Module, order: list[int] | None) -> None:
 
 
 def _rearranging_wrapper(model: nn.Module) -> Any:
-    wrapper: Any = getattr(model, "_orig_mod", model)
+    wrapper: Any = without_compilation(model)
     if not isinstance(wrapper, DistributedDataParallel) or wrapper.process_group.size() < 3:
         return None
     keeps_buckets = wrapper.find_unused_parameters or wrapper.static_graph

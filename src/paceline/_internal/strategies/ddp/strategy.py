@@ -19,6 +19,7 @@ from paceline._internal.core.settings import Given, Resolved, conflict
 from paceline._internal.core.settings.parsers import choice
 from paceline._internal.core.settings.sharding import SHARD_OPTIMIZER
 from paceline._internal.core.torch_private.ddp import expect_backward
+from paceline._internal.core.torch_private.dynamo import without_compilation
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.devices import distributed_type_for
@@ -27,7 +28,6 @@ from paceline._internal.strategies.base import Strategy, StrategyOptions
 from paceline._internal.strategies.ddp.bucket_views import GradientCopies
 from paceline._internal.strategies.ddp.comm_hooks import LOW_RANK, average_in_8_bits, register_torch_hook
 from paceline._internal.strategies.ddp.state import DDPState
-from paceline._internal.strategies.unwrap import is_compiled_module
 
 _Hook = DDPCommunicationHookType
 _HOOK_FIELDS = ("comm_hook", "comm_wrapper", "comm_state_option")
@@ -203,6 +203,5 @@ def trigger_sync_in_backward(model: nn.Module) -> Iterator[None]:
 
 
 def wrapper_of(model: Any) -> DistributedDataParallel | None:
-    if isinstance(model, DistributedDataParallel):
-        return model
-    return wrapper_of(model.get_submodule("_orig_mod")) if is_compiled_module(model) else None
+    model = without_compilation(model)
+    return model if isinstance(model, DistributedDataParallel) else None

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.torch_private.dynamo import without_compilation
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.deepspeed.write_errors import write_errors_deferred
 from paceline._internal.strategies.state.access import Layout, StateAccess
 from paceline._internal.strategies.state.model_tensors import is_extra_state, live_tensors, set_extra_state
 from paceline._internal.strategies.state.whole import BroadcastState
-from paceline._internal.strategies.unwrap import is_compiled_module
 
 # The attribute under which an engine holds the strategy's record of it.
 TRAINING = "_paceline_training"
@@ -76,7 +76,7 @@ class DeepSpeedState(StateAccess):
 
 
 def engine_of(model: nn.Module) -> Any:
-    model = model.get_submodule("_orig_mod") if is_compiled_module(model) else model
+    model = without_compilation(model)
     return model if isinstance(model, importlib.import_module("deepspeed").DeepSpeedEngine) else None
 
 

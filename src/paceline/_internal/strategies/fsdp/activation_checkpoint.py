@@ -11,11 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.forward_wrappers import Forward, ForwardWrapper, wrap_forward
 
 
-class _Recomputed:
-    def __init__(self, module: nn.Module, offloads: bool) -> None:
-        self.__wrapped__ = module.forward
+class _Recomputed(ForwardWrapper):
+    def __init__(self, function: Forward, offloads: bool) -> None:
+        super().__init__(function)
         self._offloads = offloads
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -39,5 +40,5 @@ def recompute_activations(units: Sequence[nn.Module], offloads: bool) -> None:
         )
     inner = {module for unit in units for module in unit.modules() if module is not unit}
     for unit in units:
-        if unit not in inner and not isinstance(unit.forward, _Recomputed):
-            unit.forward = _Recomputed(unit, offloads)
+        if unit not in inner:
+            wrap_forward(unit, _Recomputed, offloads)
