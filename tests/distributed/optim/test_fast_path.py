@@ -199,6 +199,60 @@ def test_a_script_may_keep_a_gradient_and_otherwise_gets_views():
             optimizer.step()
             assert [gradient.item() for gradient in kept] == [1, 5]
         for _ in range(2):
+            optimizer.zero_grad()
             accelerator.backward(model(torch.ones(1)).sum())
-            addresses.append(bare.weight.grad)
-        assert (addresses[0].data_ptr() == addresses[1].data_ptr()) != keeps
+            addresses.append(bare.weight.grad.data_ptr())
+            kept.append(keeps and bare.weight.grad)
+        assert (addresses[0] == addresses[1]) != keeps
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.always, self.late, self.last = nn.Linear(3, 300), nn.Linear(3, 3), nn.Linear(300, 1)
+
+    def forward(self, inputs, uses_late):
+        return self.last(self.always(self.late(inputs) if uses_late else inputs).tanh()).sum()
+
+
+@cases.on(2, on_gpus=True)
+def test_a_script_may_begin_to_keep_gradients_at_any_step():
+    def train(fast_path, keep, first, set_to_none=True, late_from=0, **options):
+        handler = DistributedDataParallelKwargs(**options)
+        accelerator, bare, kept = Accelerator(fast_path=fast_path, kwargs_handlers=[handler]), Branches(), []
+        model, optimizer = accelerator.prepare(bare, SGD(bare.parameters(), 0.01, foreach=False))
+        for step in range(9):
+            inputs = torch.full((3,), step + accelerator.process_index / 2, device=accelerator.device)
+            if step % 3 == 1:
+                with accelerator.no_sync(model):
+                    accelerator.backward(model(-inputs, step >= late_from))
+            accelerator.backward(model(inputs, step >= late_from))
+            if step >= first and accelerator.is_main_process:
+                kept.append(keep(bare.last.weight.grad))
+            optimizer.step()
+            optimizer.zero_grad(set_to_none or step == 6)
+        return kept, bare.state_dict()
+
+    for keep, first, options in [
+        (lambda gradient: gradient, 0, {}),
+        (lambda gradient: gradient, 5, {}),
+        (lambda gradient: gradient.detach()[0, :2], 5, {"bucket_cap_mb": 0.001}),
+        (lambda gradient: gradient.cpu().numpy(), 4, {"comm_hook": "fp16"}),
+        (lambda gradient: gradient.data, 4, {"set_to_none": False}),
+        (lambda gradient: gradient, 2, {"find_unused_parameters": True, "late_from": 5}),
+        (lambda gradient: gradient, 5, {"find_unused_parameters": True, "late_from": 2}),
+    ]:
+        torch.testing.assert_close(train(True, keep, first, **options), train(False, keep, first, **options))
+
+
+@cases.on(2, on_gpus=True)
+def test_a_script_that_keeps_no_gradient_never_has_a_second_copy_of_them():
+    for set_to_none in (True, False):
+        accelerator, bare = Accelerator(), mlp()
+        model, optimizer = accelerator.prepare(bare, AdamW(bare.parameters()))
+        for _ in range(5):
+            accelerator.backward(model(torch.ones(3, device=accelerator.device)).sum())
+            assert len({each.grad.untyped_storage().data_ptr() for each in bare.parameters()}) == 1
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)

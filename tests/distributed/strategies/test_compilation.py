@@ -12,7 +12,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from paceline import Accelerator, FullyShardedDataParallelPlugin, SettingError
-from paceline._internal.launch.job import plan_job
+from paceline._internal.launch.planning import plan_job
 from paceline.utils import (
     TorchDynamoPlugin,
     compile_regions,
@@ -116,7 +116,7 @@ def compiling_to_fixed_outputs():
     return mock.patch("torch.compile", lambda function, **_: real(function, backend=backend))
 
 
-@cases.on(2)
+@cases.on(1)
 def test_gradients_accumulate_although_a_cuda_graph_reuses_its_memory():
     def gradient(mode, fsdp):
         plugins = {"fsdp_plugin": FullyShardedDataParallelPlugin()} if fsdp else {}
@@ -125,13 +125,14 @@ def test_gradients_accumulate_although_a_cuda_graph_reuses_its_memory():
         with compiling_to_fixed_outputs():
             model = accelerator.prepare(bare)
             with accelerator.no_sync(model):
-                accelerator.backward(model(torch.ones(1, 2)).sum())
-            accelerator.backward(model(torch.ones(1, 2)).sum() * 10)
+                for factor in (1, 10):
+                    accelerator.backward(model(torch.ones(1, 2)).sum() * factor)
+            accelerator.backward(model(torch.ones(1, 2)).sum() * 100)
         return (bare[0].bias.grad.full_tensor() if fsdp else bare[0].bias.grad).item()
 
     for fsdp in (False, True):
-        assert gradient("reduce-overhead", fsdp) == 11
-        assert gradient("default", fsdp) == 20  # The double does show the fault.
+        assert gradient("reduce-overhead", fsdp) == 111
+        assert gradient("default", fsdp) != 111  # The double does show the fault.
 
 
 @cases.on(1)

@@ -1,6 +1,6 @@
 import torch
 
-from paceline._internal.core.torch_private.storage import is_sole_owner
+from paceline._internal.core.torch_private.storage import base_of, count_users, is_sole_owner
 
 
 def test_every_alias_is_noticed():
@@ -10,3 +10,11 @@ def test_every_alias_is_noticed():
         alias = make_alias(tensor)
         assert not is_sole_owner(tensor)
         del alias
+
+
+def test_views_name_their_base_and_aliases_are_counted():
+    flat = torch.zeros(4)
+    alone = count_users(flat)
+    others = [flat[:2], flat.data, flat.numpy()]
+    assert base_of(others[0]) is flat and base_of(others[1]) is None
+    assert count_users(flat) == alone + 3

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+# The tensor that a view was taken from, or None for a tensor that is not a view.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
 
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether no other tensor, such as a view or an entry of a state dict, uses this one's storage."""
-    return _use_count(tensor) == _use_count(torch.empty(1, device="cpu"))
+    return count_users(tensor) == count_users(torch.empty(1, device="cpu"))
 
 
-def _use_count(tensor: Tensor) -> int:
+def count_users(tensor: Tensor) -> int:
+    """A number that is higher by one for each further tensor on this tensor's storage."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata)

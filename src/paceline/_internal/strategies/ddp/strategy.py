@@ -25,7 +25,7 @@ from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.devices import distributed_type_for
 from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import Strategy, StrategyOptions
-from paceline._internal.strategies.ddp.bucket_views import GradientCopies
+from paceline._internal.strategies.ddp.bucket_views import BucketViews
 from paceline._internal.strategies.ddp.comm_hooks import LOW_RANK, average_in_8_bits, register_torch_hook
 from paceline._internal.strategies.ddp.state import DDPState
 
@@ -118,8 +118,7 @@ class DDPStrategy(Strategy):
         super().__init__(process, precision, options)
         self.distributed_type = distributed_type_for(process.device, process.place.size)
         self.state = DDPState(process)
-        self._copies = GradientCopies()
-        self._viewed: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._viewed: weakref.WeakKeyDictionary[DistributedDataParallel, BucketViews] = weakref.WeakKeyDictionary()
 
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
@@ -150,7 +149,7 @@ class DDPStrategy(Strategy):
             **arguments,
         )
         if chooses_views:
-            self._viewed.add(wrapped)
+            self._viewed[wrapped] = BucketViews(model)
         handler.register_comm_hook(wrapped)
         if self.precision.reduces_in_8_bits:
             average_in_8_bits(wrapped)
@@ -160,12 +159,12 @@ class DDPStrategy(Strategy):
         return wrapper_of(model) is not None
 
     def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
-        if not self._copies.is_active:
-            return super().backward(loss, is_last, **kwargs)
-        self._copies.before_backward()
+        viewed = list(self._viewed.items())
+        for _, views in viewed:
+            views.before_backward()
         super().backward(loss, is_last, **kwargs)
-        synced = [each for each in self._viewed if each.require_backward_grad_sync]
-        self._copies.after_backward(parameter for each in synced for parameter in each.parameters())
+        for _, views in viewed:
+            views.after_backward()
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[Any]:
         wrapper = wrapper_of(model)
@@ -178,7 +177,6 @@ class DDPStrategy(Strategy):
         return Join([wrapper_of(each) or each for each in bare])  # type: ignore[misc]
 
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
-        self._copies.note_step()
         # Other people's optimizers may keep a gradient for later, or detach it in place. Neither works on a view.
         if self._viewed and not type(optimizer.optimizer).__module__.startswith(("torch.", "paceline.")):
             for parameter in optimizer.parameters():
