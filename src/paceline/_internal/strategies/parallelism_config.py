@@ -234,7 +234,7 @@ class ParallelismConfig:
         """Raise, and suggest sizes that fit, unless the sizes multiply to the number of processes.
 
         Args:
-            ranks: The number of processes in the job.
+            processes: The number of processes in the job.
         """
         if self.total_size == processes:
             return
