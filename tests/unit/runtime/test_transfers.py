@@ -70,7 +70,7 @@ def test_a_few_buffers_are_reused_by_several_threads(device, monkeypatch):
 
 def test_an_abandoned_upload_ends_before_its_memory_is_reused(device):
     upload = Upload(link_to(CPU))
-    memory = upload.add_snapshot(torch.ones(4))
+    memory = upload.add(torch.ones(4), torch.float32)
     del upload
     device.default.launch(lambda: memory.fill_(2))
     device.synchronize()
@@ -92,6 +92,7 @@ def test_the_host_waits_only_when_too_many_snapshots_are_in_flight(device, monke
     upload, waits = Upload(link_to(CPU)), []
     for _ in range(5):
         upload.add_snapshot(torch.ones(10))
+        upload.flush()
         waits.append(device.host_waits)
     assert waits == [0, 0, 0, 1, 2]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 from collections import defaultdict
 from typing import Any, TypeVar
 
@@ -39,7 +40,8 @@ class Stager:
 
     def release(self) -> None:
         self.wait()
-        self._buffers, self._pinned, self._downloads = [], None, ()
+        self._buffers, self._downloads = [], ()
+        self._free_pinned()
 
     def take(self, state: T) -> T:
         """A deep copy of the state as it is now. Its tensors may be read after `wait`, and until the next `take`."""
@@ -80,7 +82,7 @@ class Stager:
             if end + (size := -(-source.nbytes // _ALIGNMENT) * _ALIGNMENT) <= room:
                 starts[key], end = end, end + size
         if end > present:
-            self._pinned = None  # Before anything is allocated, so that there are never two copies.
+            self._free_pinned()  # Before anything is allocated, so that there are never two copies.
             self._pinned = pinned_memory.allocate(end, next(iter(sources.values())).device)
         if self._pinned is None:
             return {}
@@ -92,6 +94,11 @@ class Stager:
                 .view(sources[key].shape)
                 for key, start in starts.items()
             }
+
+    def _free_pinned(self) -> None:
+        if self._pinned is not None:
+            self._pinned = None
+            gc.collect()  # In torch 2.9, torch.save leaves what it has written in a reference cycle.
 
     def _buffers_for(self, sources: list[Tensor]) -> list[Tensor]:
         spare: dict[_Kind, list[Tensor]] = defaultdict(list)

@@ -49,7 +49,7 @@ class BatchMover:
     def finish(self, batch: Any) -> Any:
         """The batch, ready for the current stream."""
         if type(batch) is not InTransit:
-            return self._move(batch, joins=True).batch
+            batch = self._move(batch, joins=not _is_plain(batch))
         batch.upload.join()
         return batch.batch
 
@@ -65,7 +65,9 @@ class BatchMover:
             return copy
 
         with _ReplacedMoves(self.device, move):
-            return InTransit(send_to_device(batch, self.device, self.non_blocking), whole)
+            moved = send_to_device(batch, self.device, self.non_blocking)
+        whole.flush()
+        return InTransit(moved, whole)
 
 
 class _ReplacedMoves(TorchFunctionMode):

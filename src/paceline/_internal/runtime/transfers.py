@@ -84,11 +84,13 @@ class Link:
         self._snapshots: deque[tuple[Any, int]] = deque()
         self._snapshot_bytes, self._snapshot_lock = 0, threading.Lock()
 
-    def send(self, target: Tensor, source: Tensor, after: Any) -> Any:
-        """Queue a copy behind an event, and return the event that follows it."""
-        with self.api.stream(self.side_stream):
+    def send(self, pairs: list[tuple[Tensor, Tensor]], after: Any) -> Any:
+        """Queue copies, each to a target from a source, behind an event. Returns the event that follows them."""
+        # Without the first guard, leaving the second would create a context on the thread's current device.
+        with self.api.device(self.device), self.api.stream(self.side_stream):
             self.side_stream.wait_event(after)
-            target.copy_(source, non_blocking=True)
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
             return self.side_stream.record_event()
 
     def send_through_buffer(self, target: Tensor, source: Tensor, after: Any) -> Any:
@@ -104,22 +106,22 @@ class Link:
                 ctypes.memmove(staged.data_ptr(), source.data_ptr(), source.nbytes)
             else:
                 staged.copy_(source)
-            copied = self.send(target, staged, after)
+            copied = self.send([(target, staged)], after)
         finally:
             self._buffers.put((buffer, copied))
         return copied
 
-    def send_snapshot(self, target: Tensor, source: Tensor, after: Any) -> Any:
-        """`send` through memory from torch's pinned allocator, which reuses it only when the copy is done."""
-        copied = self.send(target, _empty_pinned(target.shape, target.stride(), target.dtype).copy_(source), after)
+    def send_snapshots(self, pairs: list[tuple[Tensor, Tensor]], after: Any) -> Any:
+        """`send` for sources from torch's pinned allocator, which reuses their memory only when the copy is done."""
+        copied, sent = self.send(pairs, after), sum(source.nbytes for _, source in pairs)
         with self._snapshot_lock:
             # That allocator keeps what it has, so a host that is far ahead of the device must not keep it growing.
             while self._snapshots and (self._snapshot_bytes > _MOST_SNAPSHOT_BYTES or self._snapshots[0][0].query()):
                 oldest, size = self._snapshots.popleft()
                 oldest.synchronize()
                 self._snapshot_bytes -= size
-            self._snapshots.append((copied, target.nbytes))
-            self._snapshot_bytes += target.nbytes
+            self._snapshots.append((copied, sent))
+            self._snapshot_bytes += sent
         return copied
 
     @functools.cached_property
@@ -147,6 +149,7 @@ class Upload:
         self._targets: list[Tensor] = []
         self._copied: list[Any] = []
         self._tasks: list[Future[None]] = []
+        self._snapshots: list[tuple[Tensor, Tensor]] = []
         self._is_awaited = False  # By the stream that allocates.
         self._link, self._stream = link, link.api.current_stream(link.device)
 
@@ -160,9 +163,9 @@ class Upload:
         """`add`, for a target without gaps that exists already."""
         is_free, dtype = self._claim(target), target.dtype
         if source.dtype == dtype and source.stride() == target.stride() and source.is_pinned():
-            self._copied.append(self._link.send(target, source, is_free))
+            self._copied.append(self._link.send([(target, source)], is_free))
         elif target.nbytes <= SMALL_BYTES:
-            self._copied.append(self._link.send_snapshot(target, source, is_free))
+            self._copied.append(self._link.send_snapshots([(target, _snapshot(target, source))], is_free))
         else:
             if source.stride() != target.stride():
                 source = torch.empty_like(target, device="cpu").copy_(source)
@@ -173,13 +176,19 @@ class Upload:
                 self._tasks.append(self._link.workers.submit(self._send, target_chunk, source_chunk, is_free))
 
     def add_snapshot(self, source: Tensor) -> Tensor:
-        """The source is read before this returns."""
+        """The source is read before this returns. Snapshots leave together, at `flush` or `join`."""
         target = torch.empty_like(source, device=self._link.device)
-        self._copied.append(self._link.send_snapshot(target, source, self._claim(target)))
+        self._snapshots.append((target, _snapshot(target, source)))
         return target
+
+    def flush(self) -> None:
+        if self._snapshots:
+            pairs, self._snapshots = self._snapshots, []
+            self._copied.append(self._link.send_snapshots(pairs, self._claim(*(target for target, _ in pairs))))
 
     def join(self) -> None:
         """Make the current stream, and not the host, wait for the copies. It may be called again, on any stream."""
+        self.flush()
         for task in self._tasks:
             task.result()
         stream = self._link.api.current_stream(self._link.device)
@@ -200,10 +209,10 @@ class Upload:
         for each in () if self._is_awaited else self._copied:
             self._stream.wait_event(each)
 
-    def _claim(self, target: Tensor) -> Any:
+    def _claim(self, *targets: Tensor) -> Any:
         """Returns the event after the kernels that used this memory before."""
         self._is_awaited = False
-        self._targets.append(target)
+        self._targets += targets
         return self._stream.record_event()
 
     def _send(self, target: Tensor, source: Tensor, is_free: Any) -> None:
@@ -247,6 +256,10 @@ def _link_for_buffers(source: Tensor, device: torch.device) -> Link | None:
     """None where torch's own blocking copy is as fast."""
     link = link_to(device) if is_dense_on_host(source) and source.nbytes > SMALL_BYTES else None
     return None if link is None or source.is_pinned() else link
+
+
+def _snapshot(target: Tensor, source: Tensor) -> Tensor:
+    return _empty_pinned(target.shape, target.stride(), target.dtype).copy_(source)
 
 
 def _empty_pinned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
