@@ -282,7 +282,7 @@ def test_two_models_and_a_parameter_that_each_rank_has_for_itself():
         with paceline_warnings() as texts:
             lone.backward()
             optimizer.step()
-        assert any("cannot divide" in text for text in texts)
+        assert any("cannot shard" in text for text in texts)
         assert optimizer.state_dict()["state"][0]["step"] == 1
 
 

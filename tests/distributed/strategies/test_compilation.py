@@ -34,6 +34,7 @@ def test_a_whole_model_under_ddp(folder):
     assert is_compiled_module(model)
     accelerator.save_state(folder / "state")
     accelerator.save_model(model, folder / "model")
+    accelerator.wait_for_everyone()
     for name in ("state", "model"):
         assert load_file(folder / name / "model.safetensors").keys() == llama().state_dict().keys()
 

@@ -209,7 +209,7 @@ def test_trainer_with_deepspeeds_sequence_parallelism(folder):
 
 
 @cases.on(2)
-def test_trainer_saves_and_resumes_a_divided_optimizer(folder):
+def test_trainer_saves_and_resumes_a_sharded_optimizer(folder):
     for name in ("adamw_torch_fused", "adafactor", "adamw_bnb_8bit"):
         place, options = folder / name, {"optim": name}
         plain = build(place / "plain", options)

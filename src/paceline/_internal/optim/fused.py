@@ -107,7 +107,7 @@ class Fusion(StepTransform):
 def _is_open(group: _Group) -> bool:
     if group.get("fused") is not None or group["foreach"] is not None or group["differentiable"]:
         return False
-    return torch.Tensor not in (type(group["lr"]), *map(type, group.get("betas", ())))
+    return {type(group["lr"]), *map(type, group.get("betas", ()))}.isdisjoint(_PLAIN)
 
 
 def _describe(group: _Group, parameters: list[torch.Tensor], states: list[Any]) -> object:
@@ -156,7 +156,7 @@ def _is_like(value: Any, parameter: torch.Tensor) -> bool:
     )
 
 
-def _has_same_strides(value: torch.Tensor, parameter: torch.Tensor) -> bool:
+def _has_same_strides(value: Any, parameter: torch.Tensor) -> bool:
     strides = zip(parameter.shape, value.stride(), parameter.stride(), strict=True)
     return all(size < 2 or first == second for size, first, second in strides)
 

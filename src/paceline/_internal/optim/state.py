@@ -53,7 +53,7 @@ def move_state_to_parameters(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         counts_on_device = group.get("fused") or group.get("capturable")
         for parameter in group["params"]:
-            state = optimizer.state.get(parameter)
+            state: Any = optimizer.state.get(parameter)
             for name, value in state.items() if isinstance(state, dict) else ():
                 if isinstance(value, torch.Tensor) and value.device != parameter.device:
                     moves = value.ndim or name in ELEMENTWISE_STATE or counts_on_device

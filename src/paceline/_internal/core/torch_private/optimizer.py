@@ -52,4 +52,4 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled

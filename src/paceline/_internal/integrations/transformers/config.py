@@ -46,6 +46,13 @@ class AcceleratorConfig(trainer_pt_utils.AcceleratorConfig):  # type: ignore[mis
     """Everything that transformers' class of this name takes, and more.
 
     Args:
+        split_batches: Whether the loader's batch size is that of all ranks together, so that each batch is split.
+        dispatch_batches: Whether rank 0 alone reads the loader, and sends batches to the other ranks.
+        even_batches: Whether to repeat samples at the end of an epoch, so that every rank gets a full batch.
+        use_seedable_sampler: Whether the order of the samples follows from a seed and the epoch alone.
+        non_blocking: Whether batches are copied to the device without making the host wait.
+        gradient_accumulation_kwargs: Arguments of `GradientAccumulationPlugin`.
+        use_configured_state: Whether Trainer uses an `AcceleratorState` or `PartialState` that the script has made.
         mixed_precision: `no`, `fp16`, `bf16` or `fp8`. `fp16` or `bf16` in the training arguments wins over it, except
             that `bf16=True` with `fp8` means FP8 layers under bf16 autocast.
         fp8_config: The FP8 backend and its options. It implies `fp8`.
@@ -69,7 +76,11 @@ class AcceleratorConfig(trainer_pt_utils.AcceleratorConfig):  # type: ignore[mis
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> AcceleratorConfig:
-        """A config from a mapping with these keys."""
+        """A config from a mapping with these keys.
+
+        Args:
+            mapping: Arguments of this class, by name. An unknown key is an error.
+        """
         names = [each.name for each in dataclasses.fields(cls)]
         for key in mapping.keys() - set(names):
             raise SettingError(

@@ -30,6 +30,7 @@ def create_accelerator(args: TrainingArguments, **overrides: Any) -> Accelerator
     """An Accelerator set up as Trainer would set up its own, except that `accumulate` does the accumulation.
 
     Args:
+        args: The training arguments.
         **overrides: Arguments of `Accelerator`, which win over `args`. Each of `kwargs_handlers` replaces the handler
             of its kind.
     """

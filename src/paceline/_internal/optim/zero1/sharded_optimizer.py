@@ -126,7 +126,7 @@ class ShardedOptimizerState(StepTransform):
         elif not owned and any(each.grad is not None for each in parameters):
             self._warnings.once(
                 "unsharded",
-                f"shard_optimizer cannot divide this {type(self._optimizer).__name__}, so every rank keeps all of "
+                f"shard_optimizer cannot shard this {type(self._optimizer).__name__}, so every rank keeps all of "
                 "its state: none of its parameters is trained under DDP. Pass their model to prepare().",
             )
         hidden = {each: each.grad for each in filter(self.is_foreign, updated)}
