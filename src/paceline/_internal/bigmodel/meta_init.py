@@ -34,7 +34,8 @@ def init_empty_weights(include_buffers: bool | None = None) -> Iterator[None]:
         from paceline import init_empty_weights
 
         with init_empty_weights():
-            model = torch.nn.Linear(100_000, 100_000)  # It takes no memory.
+            model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(100)))
+        print(model[0].weight.device)  # meta: these 6.7 GB of weights take no memory.
         ```
     """
     with init_on_device(META, include_buffers):
