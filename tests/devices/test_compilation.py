@@ -9,7 +9,7 @@ from paceline.utils import TorchDynamoPlugin, is_compiled_module
 from tests.support.devices import FP32_MARGIN, Run, assert_close, plain_weights
 from tests.support.harness import Cases
 
-cases = Cases(__file__, on_gpus=True, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"})
+cases = Cases(__file__, on_gpus=True)
 
 
 def assert_trains_compiled(**options):

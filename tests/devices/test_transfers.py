@@ -24,7 +24,7 @@ WIDTH = 768  # A weight has 2.4 MB, which is enough for pinned memory of its own
 
 def keep_busy(device):
     """Queue about a tenth of a second of work."""
-    if device.type != "cpu":
+    if device.type in ("cuda", "xpu"):
         square = torch.ones(4096, 4096, device=device)
         for _ in range(40):
             square @ square

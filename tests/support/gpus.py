@@ -21,6 +21,7 @@ _VISIBLE_AT_FIRST, _FOUND = "TEST_VISIBLE_GPUS", "TEST_FOUND_GPUS"
 _ON_A_GPU = {
     "NVIDIA_TF32_OVERRIDE": "0",  # TF32 keeps 10 bits of a float's 23, and results are compared with the CPU's.
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # Makes cuBLAS repeatable across streams.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A pool of compilers takes longer to start than these models to compile.
     "NCCL_DEBUG": "WARN",
     "NCCL_SOCKET_IFNAME": LOOPBACK,
     "NCCL_IB_DISABLE": "1",
