@@ -216,7 +216,7 @@ def test_callbacks_may_differ_from_those_of_the_run_that_saved(folder):
     assert "callback_Counter_0" in warned[0]
 
 
-@one_group.on(1)
+@one_group.on(1, 2)
 def test_a_copy_of_an_accelerator_trains_like_the_original(folder):
     def epoch(job):
         for batch in job.loader:

@@ -120,6 +120,14 @@ class DDPStrategy(Strategy):
         self.state = DDPState(process)
         self._viewed: weakref.WeakKeyDictionary[DistributedDataParallel, BucketViews] = weakref.WeakKeyDictionary()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_viewed": list(self._viewed)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of DDP has buckets of its own."""
+        views = {each: BucketViews(each.module) for each in state["_viewed"]}
+        vars(self).update(state, _viewed=weakref.WeakKeyDictionary(views))
+
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:
