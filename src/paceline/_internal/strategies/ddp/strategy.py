@@ -194,7 +194,11 @@ class DDPStrategy(Strategy):
 
 @contextmanager
 def trigger_sync_in_backward(model: nn.Module) -> Iterator[None]:
-    """Average gradients in this block's backward, although its forward ran under `no_sync`."""
+    """Average gradients in this block's backward, although its forward ran under `no_sync`.
+
+    Args:
+        model: The prepared model. Unless it is wrapped in DDP, the block does nothing.
+    """
     wrapper = wrapper_of(model)
     if wrapper is None:
         yield
