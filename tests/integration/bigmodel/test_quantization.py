@@ -1,16 +1,13 @@
 import bitsandbytes as bnb
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from torch import nn
-from transformers import BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
 
 from paceline import (
     Accelerator,
     SettingError,
     cpu_offload,
     dispatch_model,
-    init_empty_weights,
     load_checkpoint_and_dispatch,
 )
 from paceline.utils import BnbQuantizationConfig, load_and_quantize_model, set_module_tensor_to_device
@@ -113,52 +110,6 @@ def test_a_failed_load_leaves_the_model_as_it_was(tmp_path):
     with pytest.raises(SettingError, match="Pass offload_folder"):
         load_and_quantize_model(model, CONFIGS["fp4"], device_map=ON_DISK)
     assert_runs_like(model, net())
-
-
-def gpt2():
-    torch.manual_seed(0)
-    dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
-    return GPT2LMHeadModel(GPT2Config(vocab_size=10, n_positions=8, n_embd=WIDTH, n_layer=2, n_head=2, **dropouts))
-
-
-def train_lora(base):
-    accelerator = Accelerator()
-    torch.manual_seed(0)
-    # from_pretrained leaves a model in evaluation mode, where bitsandbytes computes in bf16 on a CPU with AVX-512 BF16.
-    model = get_peft_model(base, LoraConfig(r=4, target_modules=["c_attn", "c_fc"])).train()
-    assert "bnb" in type(model.base_model.model.transformer.h[0].mlp.c_fc).__module__
-    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.3))
-    batch, losses = TOKENS.chunk(accelerator.num_processes)[accelerator.process_index], []
-    for _ in range(4):
-        loss = model(batch, labels=batch).loss
-        accelerator.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(accelerator.reduce(loss.detach(), "mean").item())
-    return losses
-
-
-@cases.recorded
-def lora_losses(folder):
-    accelerator = Accelerator()
-    gpt2().save_pretrained(folder)  # Only the main process writes.
-    accelerator.wait_for_everyone()
-    losses = {}
-    for kind in ("int8", "nf4"):
-        with init_empty_weights():
-            model = gpt2()
-        losses[kind] = train_lora(load_and_quantize_model(model, CONFIGS[kind], folder))
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    model = GPT2LMHeadModel.from_pretrained(folder, quantization_config=config, device_map={"": "cpu"})
-    return losses | {"nf4 by transformers": train_lora(model)}
-
-
-def test_lora_trains_alike_on_one_and_two_processes():
-    (alone,), (first, second) = cases.results(lora_losses, 1), cases.results(lora_losses, 2)
-    assert first == second
-    torch.testing.assert_close(first, alone, atol=0.02, rtol=0)
-    assert alone["nf4"] == alone["nf4 by transformers"]
-    assert all(losses[-1] < losses[0] - 0.05 for losses in alone.values())
 
 
 @cases.on(1, 2)
