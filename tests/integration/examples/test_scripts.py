@@ -123,8 +123,8 @@ def test_a_run_that_is_stopped_twice_ends_like_an_unbroken_one(folder):
             example("resumable_training", *options)
         assert stop.value.code == 75
 
-    stop_after(4, signal.SIGTERM)  # The ranks stop one step later.
-    stop_after(2, signal.SIGUSR1)  # At the end of an epoch.
+    stop_after(5, signal.SIGTERM)  # The ranks stop one step later.
+    stop_after(2, signal.SIGUSR1)  # At the end of an epoch, where a save is due, they stop at once.
     assert "Starting after step 8" in example("resumable_training", *options)
     assert "Starting after step 16" in example("resumable_training", *options)
     stopped, unbroken = (load_file(folder / name / "model.safetensors") for name in ("stopped", "unbroken"))

@@ -58,7 +58,7 @@ class StepCoordinator(LoaderListener, StepControl):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no loop."""
-        state = vars(self) | {"_buffer_guards": {}, "_batch_events": {}, "finished_iteration": None}
+        state: dict[str, Any] = vars(self) | {"_buffer_guards": {}, "_batch_events": {}, "finished_iteration": None}
         return state | {"_open_blocks": 0, "_unsynced_blocks": 0, "_overflows": None, "_step_iterations": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
