@@ -20,10 +20,11 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def override_numa_affinity(local_process_index: int, verbose: bool | None = None) -> None:
-    """Bind this process to the cores nearest its GPU. Without one, to its share of the cores.
+    """Bind this process to the cores nearest its GPU, or without a GPU to an equal part of the cores.
 
     Args:
-        verbose: Print the cores. By default only in debug mode.
+        local_process_index: The local rank of this process.
+        verbose: Print the cores. By default they are printed in debug mode only.
     """
     if not hasattr(os, "sched_setaffinity"):
         return  # Only Linux lets a process choose.
@@ -39,7 +40,12 @@ def override_numa_affinity(local_process_index: int, verbose: bool | None = None
 
 @functools.cache
 def set_numa_affinity(local_process_index: int, verbose: bool | None = None) -> None:
-    """`override_numa_affinity`, done once."""
+    """Like `override_numa_affinity`, but a repeated call does nothing.
+
+    Args:
+        local_process_index: The local rank of this process.
+        verbose: Print the cores. By default they are printed in debug mode only.
+    """
     override_numa_affinity(local_process_index, verbose)
 
 

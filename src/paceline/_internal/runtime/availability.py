@@ -70,7 +70,11 @@ is_wandb_available = functools.partial(is_installed, "wandb")
 
 
 def _has_device(device_type: str, check_device: bool = False) -> bool:
-    """A device that is absent is never available, so `check_device` cannot change the answer."""
+    """Whether there is a device of this type.
+
+    Args:
+        check_device: Has no effect, because the device itself is always checked.
+    """
     return is_device_available(device_type)
 
 
@@ -83,12 +87,21 @@ is_xpu_available = functools.partial(_has_device, "xpu")
 
 
 def is_mps_available(min_version: str = "1.12") -> bool:
-    """Whether there is an Apple GPU, and torch is at least `min_version`."""
+    """Whether there is an Apple GPU.
+
+    Args:
+        min_version: The oldest version of torch for which the answer can be true.
+    """
     return is_device_available("mps") and is_torch_version(">=", min_version)
 
 
 def is_torch_xla_available(check_is_tpu: bool = False, check_is_gpu: bool = False) -> bool:
-    """Whether torch-xla is installed, and if asked, whether its runtime is a TPU or a GPU."""
+    """Whether torch-xla is installed.
+
+    Args:
+        check_is_tpu: Also require that its runtime is a TPU.
+        check_is_gpu: Also require that its runtime is a GPU.
+    """
     if not is_installed("torch_xla") or os.environ.get("USE_TORCH_XLA", "1").lower() in ("0", "false", "no"):
         return False
     if not (check_is_tpu or check_is_gpu):
@@ -98,7 +111,11 @@ def is_torch_xla_available(check_is_tpu: bool = False, check_is_gpu: bool = Fals
 
 
 def is_bf16_available(ignore_tpu: bool = False) -> bool:
-    """Whether this machine's best device computes in bfloat16."""
+    """Whether this node's best device computes in bfloat16.
+
+    Args:
+        ignore_tpu: Answer False on a TPU.
+    """
     if is_torch_xla_available(check_is_tpu=True):
         return not ignore_tpu
     return supports_bf16(torch.device(accelerator_type() or "cpu"))

@@ -16,13 +16,27 @@ else:
 
 
 class MultiProcessAdapter(_Adapter):
-    """A logger whose calls also take `main_process_only` (default true) and `in_order`."""
+    """A logger whose calls also take `main_process_only` (default true) and `in_order`.
+
+    Args:
+        logger: The logger that emits the records.
+        extra: Kept as the `extra` attribute of `logging.LoggerAdapter`.
+    """
 
     def __init__(self, logger: logging.Logger, extra: dict[str, Any] | None = None) -> None:
         super().__init__(logger, extra or {})
         self._warned: set[str] = set()
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        """Log a message, by default on rank 0 only.
+
+        Args:
+            level: The level, such as `logging.INFO`.
+            msg: The message, which may have `%` placeholders.
+            *args: The values of those placeholders.
+            **kwargs: Those of `logging.Logger.log`. With `main_process_only=False` every rank logs, and with
+                `in_order=True` as well they take turns, so every rank must make the call.
+        """
         main_process_only = kwargs.pop("main_process_only", True)
         in_order = kwargs.pop("in_order", False)
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
@@ -37,7 +51,13 @@ class MultiProcessAdapter(_Adapter):
             self.logger.log(level, msg, *args, **kwargs)
 
     def warning_once(self, msg: object, *args: object, **kwargs: Any) -> None:
-        """Like `warning`, but silent when the same message comes again."""
+        """Like `warning`, but silent when the same message comes again.
+
+        Args:
+            msg: The message, which may have `%` placeholders.
+            *args: The values of those placeholders.
+            **kwargs: Those of `log`.
+        """
         key = repr((msg, args))
         if key not in self._warned:
             self._warned.add(key)
@@ -45,7 +65,12 @@ class MultiProcessAdapter(_Adapter):
 
 
 def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:
-    """A logger that speaks on the main process only. The level defaults to `ACCELERATE_LOG_LEVEL`."""
+    """A logger that logs on rank 0 only, unless a call says otherwise.
+
+    Args:
+        name: The logger's name, usually `__name__`.
+        log_level: Such as `"INFO"`. The default is `ACCELERATE_LOG_LEVEL`.
+    """
     logger = logging.getLogger(name)
     level = LOG_LEVEL.resolve(log_level).value
     if level is not None:
@@ -54,7 +79,13 @@ def get_logger(name: str, log_level: str | None = None) -> MultiProcessAdapter:
 
 
 def tqdm(*args: Any, main_process_only: bool = True, **kwargs: Any) -> Any:
-    """A `tqdm` progress bar, shown once per machine unless `main_process_only` is false."""
+    """A `tqdm` progress bar that is shown once per node.
+
+    Args:
+        *args: The positional arguments of `tqdm`.
+        main_process_only: False shows a bar on every rank.
+        **kwargs: The keyword arguments of `tqdm`.
+    """
     if main_process_only and process.place().local_rank != 0:
         kwargs["disable"] = True
     return require("tqdm.auto", "A progress bar").tqdm(*args, **kwargs)

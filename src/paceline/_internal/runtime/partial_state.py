@@ -78,7 +78,11 @@ class PartialState(RankHelpers):
             torch.accelerator.set_device_index(self.device.index)
 
     def destroy_process_group(self, group: dist.ProcessGroup | None = None) -> None:
-        """Destroy `group`, or else the group of all processes."""
+        """Destroy a process group.
+
+        Args:
+            group: The group to destroy. The default is the group of all ranks.
+        """
         if group is None:
             process.destroy()
         else:

@@ -20,8 +20,14 @@ class ProfileKwargs(KwargsHandler):
     """Arguments of `torch.profiler.profile`.
 
     Args:
-        activities: Names such as `"cpu"` and `"cuda"`. Default: all that this machine has.
+        activities: Names such as `"cpu"` and `"cuda"`. The default is all that this node has.
         schedule_option: Arguments of `torch.profiler.schedule`.
+        on_trace_ready: Called with the profiler whenever a trace is complete.
+        record_shapes: Record the shapes of each operator's inputs.
+        profile_memory: Record the allocation and the release of tensors' memory.
+        with_stack: Record the file and the line of each operator.
+        with_flops: Estimate the floating-point operations of matrix products and convolutions.
+        with_modules: Record the module of each operator. torch does that for TorchScript models only.
         output_trace_dir: Write the latest Chrome trace here, as `profile_RANK.json`.
     """
 

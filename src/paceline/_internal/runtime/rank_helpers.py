@@ -59,7 +59,12 @@ class RankHelpers:
             world.wait_for_everyone()
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        """Print once per machine."""
+        """Print once per node.
+
+        Args:
+            *args: What to print.
+            **kwargs: The options of Python's `print`.
+        """
         if self.is_local_main_process:
             builtins.print(*args, **kwargs)
 
@@ -72,34 +77,58 @@ class RankHelpers:
         return self._in_two_turns(self.is_local_main_process)
 
     def on_main_process(self, function: Function | None = None) -> Function:
-        """Decorate a function so that it runs on the main process, and returns `None` elsewhere."""
+        """Decorate a function so that it runs on rank 0, and returns `None` elsewhere.
+
+        Args:
+            function: The function to decorate.
+        """
         return _only_if(self.is_main_process, function)
 
     def on_local_main_process(self, function: Function | None = None) -> Function:
-        """Decorate a function so that it runs on each machine's first process only."""
+        """Decorate a function so that it runs on each node's first rank only.
+
+        Args:
+            function: The function to decorate.
+        """
         return _only_if(self.is_local_main_process, function)
 
     def on_last_process(self, function: Function) -> Function:
-        """Decorate a function so that it runs on the last process only."""
+        """Decorate a function so that it runs on the last rank only.
+
+        Args:
+            function: The function to decorate.
+        """
         return _only_if(self.is_last_process, function)
 
     def on_process(self, function: Function | None = None, process_index: int | None = None) -> Function:
-        """Decorate a function so that it runs on one process. A lone process always runs it."""
+        """Decorate a function so that it runs on one rank. A job of one process always runs it.
+
+        Args:
+            function: The function to decorate.
+            process_index: The rank that runs it.
+        """
         if process_index is None:
             raise SettingError("on_process needs to know the process. Write on_process(process_index=...).")
         return _only_if(not self.use_distributed or self.process_index == process_index, function)
 
     def on_local_process(self, function: Function | None = None, local_process_index: int | None = None) -> Function:
-        """Decorate a function so that it runs on one process of each machine. A lone process always runs it."""
+        """Decorate a function so that it runs on one rank of each node. A job of one process always runs it.
+
+        Args:
+            function: The function to decorate.
+            local_process_index: The local rank that runs it.
+        """
         if local_process_index is None:
             raise SettingError("on_local_process needs to know the process. Pass local_process_index=...")
         return _only_if(not self.use_distributed or self.local_process_index == local_process_index, function)
 
     @contextmanager
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
-        """Give this process its run of a list, tuple, tensor, array or `datasets.Dataset`, or of a dict of them.
+        """Give each rank a consecutive part of the inputs, inside a `with` block.
 
-        With `apply_padding`, shorter runs repeat the last item of `inputs` until all have one length.
+        Args:
+            inputs: A list, tuple, tensor, array or `datasets.Dataset`, or a dict of them.
+            apply_padding: Shorter parts repeat the last item of `inputs` until all parts have one length.
         """
         yield _split(inputs, self.process_index, self.num_processes, apply_padding) if self.use_distributed else inputs
 

@@ -29,7 +29,8 @@ def set_seed(seed: int, device_specific: bool = False, deterministic: bool = Fal
     """Seed Python, NumPy and torch.
 
     Args:
-        device_specific: Add the process index to the seed.
+        seed: The seed.
+        device_specific: Add the rank to the seed, so that the ranks draw different numbers.
         deterministic: Also make torch use deterministic algorithms.
     """
     global _seed_offset
@@ -135,11 +136,21 @@ def synchronize(group: Group, rng_type: RNGType | str, generator: torch.Generato
 
 
 def synchronize_rng_state(rng_type: RNGType | str, generator: torch.Generator | None = None) -> None:
-    """Give every process the main process's state of one generator."""
+    """Give every rank the state that one generator has on rank 0.
+
+    Args:
+        rng_type: `"torch"`, `"generator"`, or the type of the accelerator, such as `"cuda"`.
+        generator: The generator that the type `"generator"` stands for.
+    """
     synchronize(process.current().world, rng_type, generator)
 
 
 def synchronize_rng_states(rng_types: Iterable[RNGType | str], generator: torch.Generator | None = None) -> None:
-    """Give every process the main process's state of several generators."""
+    """Give every rank the states that several generators have on rank 0.
+
+    Args:
+        rng_types: The generators, named as for `synchronize_rng_state`.
+        generator: The generator that the type `"generator"` stands for.
+    """
     for rng_type in rng_types:
         synchronize_rng_state(rng_type, generator)
