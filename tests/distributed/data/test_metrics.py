@@ -13,7 +13,7 @@ from paceline.utils import listify
 from tests.support.harness import Cases, paceline_warnings
 from tests.support.toys import Stream
 
-cases = Cases(__file__)
+cases = Cases(__file__, on_gpus=True)
 Pair = namedtuple("Pair", "left right")
 
 
@@ -22,7 +22,7 @@ def results_for(ids):
     return {
         "tensor": ids,
         "text": text,
-        "nested": Pair([ids * 2, ids[:, None] > 1], (text, {"array": ids.numpy()})),
+        "nested": Pair([ids * 2, ids[:, None] > 1], (text, {"array": ids.cpu().numpy()})),
         "tokens": [[0] * index for index in ids.tolist()],
         "records": [{"id": index} for index in ids.tolist()],
         "objects": [Fraction(index, 3) for index in ids.tolist()],
@@ -36,7 +36,7 @@ def test_any_structure_comes_back_whole_and_in_order():
         accelerator, start = Accelerator(**options), 0
         for ids in accelerator.prepare(DataLoader(range(7), 2)):
             merged = accelerator.gather_for_metrics(results_for(ids))
-            expected = results_for(torch.arange(start, start + len(merged["tensor"])))
+            expected = results_for(torch.arange(start, start + len(merged["tensor"]), device=ids.device))
             assert repr(merged) == repr(expected)
             start += len(merged["tensor"])
         assert start == 7

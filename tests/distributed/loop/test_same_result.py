@@ -13,8 +13,12 @@ from paceline.utils import GradientAccumulationPlugin, set_seed
 from tests.support.harness import Cases, paceline_warnings
 from tests.support.toys import Regression, SizedStream, Stream, mlp, regression_loss, scalar, weights_of
 
-cases = Cases(__file__)
+cases = Cases(__file__, on_gpus=True)
+pytestmark = pytest.mark.gpu
 COUNTS = [2, 3, 4]
+# Another order of summing changes a gradient g by about 1e-7, and Adam's step by learning rate * 1e-7 / |g|. With
+# |g| down to 1e-3 that is 5e-6, in each of 16 steps. Another dropout mask or batch moves a weight by more than 1e-3.
+MARGIN = 1e-4
 
 
 def train(loader=None, dropout=0.3, size=12, order="after", make_optimizer=torch.optim.AdamW, **options):
@@ -110,7 +114,7 @@ class TinyLanguageModel(nn.Module):
         self.block = nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True)
 
     def forward(self, tokens):
-        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1] - 1)
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1] - 1, tokens.device)
         logits = self.head(self.block(self.embedding(tokens[:, :-1].clamp(min=0)), mask, is_causal=True))
         return cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
@@ -154,7 +158,7 @@ def test_any_count_gives_the_result_of_one_rank(name, processes):
     expected = cases.results(runs, 1)[0][name]
     for result in cases.results(runs, processes):
         assert result[name]["steps"] == expected["steps"]
-        torch.testing.assert_close(result[name], expected, atol=1e-5, rtol=0)
+        torch.testing.assert_close(result[name], expected, atol=MARGIN, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -169,12 +173,12 @@ def test_any_count_gives_the_result_of_one_rank(name, processes):
 )
 def test_how_the_loop_is_written_does_not_matter(name, twin):
     results = cases.results(runs, 2)[0]
-    torch.testing.assert_close(results[name], results[twin], atol=1e-6, rtol=0)
+    torch.testing.assert_close(results[name], results[twin], atol=MARGIN, rtol=0)
     assert not torch.allclose(results[name]["weights"], results["no dropout"]["weights"], atol=1e-3)
 
 
 def test_without_dropout_it_is_plain_pytorch_with_the_whole_batch():
-    result = cases.results(runs, 3)[0]["no dropout"]
+    result = cases.results(runs, 2)[0]["no dropout"]
     model = mlp()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
@@ -184,7 +188,7 @@ def test_without_dropout_it_is_plain_pytorch_with_the_whole_batch():
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-    torch.testing.assert_close(result["weights"], weights_of(model), atol=1e-5, rtol=0)
+    torch.testing.assert_close(result["weights"], weights_of(model), atol=MARGIN, rtol=0)
     assert [len(step) for step in result["steps"]] == [12, 12, 12, 1] * 4
     epochs = [[index for step in result["steps"][start : start + 4] for index in step] for start in (0, 4, 8, 12)]
     assert all(sorted(epoch) == list(range(37)) for epoch in epochs)
@@ -194,7 +198,7 @@ def test_without_dropout_it_is_plain_pytorch_with_the_whole_batch():
 @pytest.mark.parametrize("processes", COUNTS)
 def test_a_language_model_weighted_by_tokens(processes):
     expected = cases.results(language_models, 1)[0]
-    torch.testing.assert_close(cases.results(language_models, processes)[0], expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(cases.results(language_models, processes)[0], expected, atol=MARGIN, rtol=0)
 
 
 def test_weighting_by_tokens_is_plain_pytorch_with_the_whole_batch():
@@ -206,7 +210,7 @@ def test_weighting_by_tokens_is_plain_pytorch_with_the_whole_batch():
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimizer.step()
             optimizer.zero_grad()
-    torch.testing.assert_close(cases.results(language_models, 3)[0][0.0], weights_of(model), atol=1e-5, rtol=0)
+    torch.testing.assert_close(cases.results(language_models, 2)[0][0.0], weights_of(model), atol=MARGIN, rtol=0)
 
 
 def step_gradients(values, size, weights=None, backwards=1, batch_size=1, **options):
@@ -266,7 +270,7 @@ def test_a_padding_batch_leaves_gradients_statistics_and_metrics_alone():
             assert accelerator.reduce(torch.ones(())) == accelerator.num_processes
     assert norm.num_batches_tracked == (0 if accelerator.process_index else 1)
     assert norm.running_mean.any() == accelerator.is_main_process
-    torch.testing.assert_close(norm.bias.grad * accelerator.num_processes, torch.full((3,), 2.0))
+    torch.testing.assert_close(norm.bias.grad * accelerator.num_processes, torch.full_like(norm.bias, 2.0))
     assert ["is_filler" in text for text in warnings] == [True] * accelerator.is_main_process
 
 

@@ -13,7 +13,7 @@ from paceline.utils import GradientAccumulationPlugin, gather
 from tests.support.harness import Cases, paceline_warnings
 from tests.support.toys import scalar
 
-cases = Cases(__file__)
+cases = Cases(__file__, on_gpus=True)
 
 
 def prepared_scalar(accelerator, rate=1.0):
@@ -150,7 +150,7 @@ def test_accumulating_by_hand():
     with accelerator.no_sync(model):
         first, second = model(x).sum(), model(x).sum()
     accelerator.backward(first)
-    assert next(model.parameters()).grad == x
+    assert next(model.parameters()).grad.item() == x.item()
     with accelerator.trigger_sync_in_backward(model):
         accelerator.backward(second)
     assert next(model.parameters()).grad == 2 * mean

@@ -12,7 +12,7 @@ from paceline import Accelerator, AutocastKwargs, GradScalerKwargs
 from tests.support.harness import Cases
 from tests.support.toys import mlp, scalar, weights_of
 
-cases = Cases(__file__)
+cases = Cases(__file__, on_gpus=True)
 
 
 def fp16(scale, growth_interval=2000, **options):
@@ -25,16 +25,16 @@ def test_the_forward_pass_runs_under_autocast_and_returns_fp32():
     for mode, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
         accelerator, bare, inner = Accelerator(mixed_precision=mode), mlp(), []
         handle = bare[0].register_forward_hook(lambda module, inputs, output, inner=inner: inner.append(output.dtype))
-        model = accelerator.prepare(bare)
+        model, ones = accelerator.prepare(bare), torch.ones(3, 3, device=accelerator.device)
         with torch.no_grad():
-            assert model(torch.ones(3)).dtype == torch.float32
-            accelerator.unwrap_model(model, keep_fp32_wrapper=False)(torch.ones(3))
+            assert model(ones).dtype == torch.float32
+            accelerator.unwrap_model(model, keep_fp32_wrapper=False)(ones)
         handle.remove()
         assert inner == [dtype, torch.float32]
         with accelerator.autocast():
-            assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == dtype
+            assert (ones @ ones).dtype == dtype
             with accelerator.autocast(AutocastKwargs(enabled=False)):
-                assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+                assert (ones @ ones).dtype == torch.float32
 
 
 @cases.on(1)

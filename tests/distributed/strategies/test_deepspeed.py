@@ -192,7 +192,8 @@ def test_bf16_takes_the_same_script():
         norm = accelerator.clip_grad_norm_(model.parameters(), 100)
         optimizer.step()
         assert norm.item() == pytest.approx(nn.utils.clip_grad_norm_(reference.parameters(), 100).item(), rel=0.03)
-        assert_weights(accelerator, model, {k: v.bfloat16() for k, v in plain_fit(Regressor(), 4).items()}, 0.01)
+        # Weights of about 0.5 are up to 0.004 apart in bf16, and the step moves them by 0.01.
+        assert_weights(accelerator, model, {k: v.bfloat16() for k, v in plain_fit(Regressor(), 4).items()}, 0.005)
 
 
 @cases.on(2)
