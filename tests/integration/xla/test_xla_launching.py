@@ -6,7 +6,7 @@ import pytest
 
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.launch.planning import plan_job
-from paceline._internal.runtime.environments import tpu as xla_machine
+from paceline._internal.runtime.environments import tpu as tpu_host
 from tests.support.harness import paceline, run
 
 SCRIPT = """
@@ -86,7 +86,7 @@ def test_xlas_own_collective_averages_and_xlas_own_launcher_is_refused(tmp_path)
 
 
 def test_the_private_functions_that_claim_a_chip_are_still_there():
-    claims = "from paceline._internal.runtime import xla_machine as m; assert not m.is_running(); "
+    claims = "from paceline._internal.runtime.environments import tpu as m; assert not m.is_running(); "
     claims += "m.claim_chip(0, 1, True); m.claim_chip(0, 1, False); assert m.is_running()"
     run(sys.executable, "-c", claims)
 
@@ -94,7 +94,7 @@ def test_the_private_functions_that_claim_a_chip_are_still_there():
 @pytest.fixture
 def tpu(monkeypatch, tmp_path):
     """The second host of a pod. torch-xla reads it from these variables, and the runtime is never started."""
-    monkeypatch.setattr(xla_machine.load("torch_xla._internal.tpu"), "num_available_chips", lambda: 4)
+    monkeypatch.setattr(tpu_host.load("torch_xla._internal.tpu"), "num_available_chips", lambda: 4)
     variables = {"TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "TPU", "TPU_ACCELERATOR_TYPE": "v4-16"}
     variables |= {"TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.2", "TPU_WORKER_ID": "1", "HF_HOME": str(tmp_path)}
     for name, value in variables.items():
