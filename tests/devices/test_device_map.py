@@ -39,7 +39,8 @@ def within(budget, device):
     before = memory.memory_allocated()
     memory.reset_peak_memory_stats()
     yield
-    assert memory.max_memory_allocated() - before <= budget + ACTIVATION_BYTES
+    peak = memory.max_memory_allocated() - before
+    assert peak <= budget + ACTIVATION_BYTES
 
 
 @cases.on(1)

@@ -75,6 +75,7 @@ def test_fsdp_with_weights_offloaded_to_the_cpu():
     assert assert_trains_like_plain(fsdp(cpu_offload=True), 2).is_cpu
 
 
+@NOT_SIMULATED
 @cases.on(2)
 def test_tensor_parallelism():
     assert_trains_like_plain(layout(tp_size=2), 2)
