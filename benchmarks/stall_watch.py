@@ -34,7 +34,7 @@ def make_step(accelerator):
 
 
 def cpu_time_of_watch():
-    threads = [each for each in threading.enumerate() if each.name == "paceline-stall-watch"]
+    threads = [each for each in threading.enumerate() if each.name == "paceline-watchdog"]
     assert len(threads) == 2, "The watch is not running."
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
 

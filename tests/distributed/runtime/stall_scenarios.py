@@ -17,8 +17,9 @@ import torch._dynamo
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
-from paceline import Accelerator
+from paceline import Accelerator, FullyShardedDataParallelPlugin
 from paceline._internal.core.settings.stalls import recorder_variables
+from paceline._internal.runtime.distributed import new_groups
 from paceline._internal.runtime.distributed.stores import serve_store
 from paceline.utils import broadcast
 
@@ -76,9 +77,9 @@ def different_collectives():
     accelerator.wait_for_everyone()  # here: skipped the reduce
 
 
-@scenario()
+@scenario(PACELINE_SEPARATE_HOST_GROUP="0")
 def reduces_while_another_checks_the_trigger():
-    """Both are an all-reduce of one integer, so they pair up."""
+    """In one group, both are an all-reduce of one integer, so they pair up."""
     accelerator = Accelerator()
     if accelerator.is_main_process:
         accelerator.check_trigger()
@@ -97,6 +98,50 @@ def batch_fewer():
     accelerator = Accelerator()
     epoch_with_a_batch_fewer(accelerator)
     accelerator.wait_for_everyone()  # here: after the epoch
+
+
+@scenario(PACELINE_SEPARATE_HOST_GROUP="0")
+def batch_fewer_in_one_group():
+    batch_fewer()
+
+
+@scenario(ranks=3)
+def batch_fewer_under_fsdp():
+    accelerator = Accelerator(fsdp_plugin=FullyShardedDataParallelPlugin())
+    model = training(accelerator)
+    for _ in range(3 - accelerator.is_last_process):
+        accelerator.backward(model(torch.ones(2)).sum())
+    accelerator.wait_for_everyone()
+
+
+@scenario()
+def reduces_on_the_device_while_another_checks_the_trigger():
+    reduces_while_another_checks_the_trigger()
+
+
+@scenario(PACELINE_STALL_TIMEOUT="8", PACELINE_END_ON_STALL="1")
+def both_receive():
+    rank = Accelerator().process_index
+    dist.irecv(torch.ones(1), 0).wait() if rank else dist.recv(torch.ones(1), 1)  # here: receives
+
+
+@scenario(PACELINE_STALL_TIMEOUT="8", PACELINE_END_ON_STALL="1")
+def hangs_while_connecting():
+    if os.environ["RANK"] == "1":
+        dist.distributed_c10d.new_group = lambda *args, **kwargs: time.sleep(600)  # here: cannot connect
+    new_groups.CONNECT_SECONDS = 600
+    Accelerator()
+
+
+@scenario(PACELINE_STALL_TIMEOUT="5", PACELINE_END_ON_STALL="1")
+def works_on_beside_an_asynchronous_collective():
+    accelerator, layer, end = Accelerator(), torch.nn.Linear(2, 2), time.monotonic() + 12
+    work = dist.all_reduce(torch.ones(1), async_op=True) if accelerator.is_main_process else None
+    while time.monotonic() < end - 7:
+        layer(torch.ones(2))
+        time.sleep(0.05)
+    time.sleep(7)
+    work.wait() if work else dist.all_reduce(torch.ones(1))
 
 
 @scenario()
@@ -240,7 +285,7 @@ def store_calls():
     accelerator.wait_for_everyone()
     accelerator.end_training()
     accelerator.state.destroy_process_group()
-    assert callers == {"paceline-stall-watch"}, callers
+    assert callers == {"paceline-watchdog"}, callers
 
 
 def reserve_port():
@@ -261,11 +306,11 @@ def fork_ranks(folder, names):
     for name in names:
         function, ranks, environment = SCENARIOS[name]
         (folder / name).mkdir()
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port()), "WORLD_SIZE": str(ranks)}
+        rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port()), "WORLD_SIZE": str(ranks)}
         for rank in range(ranks):
             if (pid := os.fork()) == 0:
                 os.chdir(folder / name)
-                os.environ.update(meeting | environment, RANK=str(rank), ACCELERATE_USE_CPU="1")
+                os.environ.update(rendezvous | environment, RANK=str(rank), ACCELERATE_USE_CPU="1")
                 log = os.open(f"{rank}.log", os.O_WRONLY | os.O_CREAT)
                 os.dup2(log, 1), os.dup2(log, 2)
                 return function

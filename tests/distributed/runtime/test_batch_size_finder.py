@@ -1,5 +1,6 @@
 """`find_executable_batch_size` when memory runs out on one process while the others go on to a collective."""
 
+import contextlib
 import gc
 import time
 from datetime import timedelta
@@ -17,8 +18,10 @@ from paceline import (
     ParallelismConfig,
 )
 from paceline._internal.core.errors import CollectiveError, UsageError
+from paceline._internal.core.torch_private import dispatcher
+from paceline._internal.core.torch_private.distributed import set_timeout
 from paceline._internal.runtime import memory
-from paceline._internal.runtime.batch_size_finder import oom_vote
+from paceline._internal.runtime.batch_size_finder import oom_vote, search
 from paceline.utils import find_executable_batch_size
 from tests.support.harness import Cases
 from tests.support.toys import Regression, mlp, regression_loss, weights_of
@@ -192,10 +195,58 @@ def test_a_model_prepared_outside_keeps_equal_replicas_after_a_step_on_some_proc
     assert torch.equal(first, second) and not model._forward_pre_hooks
 
 
+def train_past_the_votes(batch_size, accelerator, fail):
+    """Returns how many all-gathers a late step makes. DDP makes none, so they are votes."""
+    model = mlp()
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.01))
+    for step in range(oom_vote.GUARDED_STEPS + 3):
+        with torch.profiler.profile() if step == oom_vote.GUARDED_STEPS + 2 else contextlib.nullcontext() as profile:
+            accelerator.backward(model(torch.ones(3)).sum())
+            optimizer.step()
+        assert dispatcher.has_python_kernels() == (step < oom_vote.GUARDED_STEPS)
+    fail(batch_size)
+    return batch_size, sum("allgather" in event.name for event in profile.events())
+
+
+@cases.on(2)
+def test_the_votes_end_after_a_few_steps_and_a_later_failure_on_all_is_tried_again():
+    def fail(batch_size):
+        return batch_size == 2 and exhaust_memory()
+
+    assert find_executable_batch_size(train_past_the_votes, 2)(Accelerator(), fail) == (1, 0)
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
+
+
+@cases.on(2)
+def test_a_late_failure_that_leaves_a_collective_unmatched_is_not_tried_again():
+    accelerator, spare = Accelerator(), dist.new_group()
+
+    def fail(batch_size):
+        if accelerator.is_main_process:
+            dist.all_reduce(torch.ones(1), group=spare, async_op=True)
+        exhaust_memory()
+
+    with pytest.raises(CollectiveError, match=r"Ranks 0-1 ran out of memory at batch size 2.*had fitted for 10 steps"):
+        find_executable_batch_size(train_past_the_votes, 2)(accelerator, fail)
+    if not accelerator.is_main_process:
+        dist.all_reduce(torch.ones(1), group=spare)
+
+
+@cases.on(2)
+def test_searches_share_one_process_group():
+    Accelerator()
+    counts = []
+    for _ in range(3):
+        assert find_executable_batch_size(lambda batch_size: batch_size)() == 128
+        counts.append(dist.get_pg_count())
+    assert len(set(counts)) == 1
+
+
 @cases.on(2)
 def test_a_failure_inside_a_collective_is_an_error_on_all():
     accelerator = Accelerator()
-    attempt = oom_vote.Attempt(memory._voters(), memory.should_reduce_batch_size, "at batch size 2")
+    with search.voting_group() as voters:
+        attempt = oom_vote.Attempt(voters, memory.should_reduce_batch_size, "at batch size 2")
     # A double for NCCL, whose collectives allocate memory and return before the others have entered. Gloo's do neither.
     start = exhaust_memory if accelerator.is_last_process else lambda: None
     with pytest.raises(CollectiveError, match=r"Rank 1 ran out of memory at batch size 2.*entered the collective"):
@@ -206,7 +257,7 @@ def test_a_failure_inside_a_collective_is_an_error_on_all():
 def test_a_collective_keeps_its_time_limit():
     rank = Accelerator().process_index
     hasty = dist.new_group(timeout=timedelta(seconds=60))
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), hasty)
+    set_timeout(hasty, timedelta(seconds=0.2))
 
     def wait(batch_size):
         time.sleep(1) if rank else dist.barrier(hasty)

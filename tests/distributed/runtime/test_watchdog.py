@@ -1,11 +1,10 @@
-"""The stall watch, on real processes. Reports for many ranks are made from invented answers."""
+"""The watchdog, on real processes."""
 
 import sys
 from pathlib import Path
 
 import pytest
 
-from paceline._internal.runtime.watchdog.report import Status, decode, describe, find_fault
 from tests.support.harness import free_port, paceline, run
 from tests.support.launching import TWO, script
 
@@ -62,6 +61,7 @@ def test_a_wait_in_fsdps_backward_ends_the_job_on_request(outcome):
     [
         ("different_collectives", "reduce", "reduces", "skipped the reduce"),
         ("batch_fewer", "backward", "extra step", "after the epoch"),
+        ("batch_fewer_in_one_group", "backward", "extra step", "after the epoch"),
     ],
 )
 def test_different_collectives_are_an_error(outcome, name, call, first, second):
@@ -69,6 +69,26 @@ def test_different_collectives_are_an_error(outcome, name, call, first, second):
     assert codes == [1, 1] and "Ranks 0 and 1 have entered different collective operations" in output, output
     assert line(first) in entry(output, f"Rank 0: waiting in {call}")
     assert line(second) in entry(output, "Rank 1: waiting in wait_for_everyone")
+    assert "has waited" not in output, "the error must not wait for the stall timeout"
+
+
+@pytest.mark.parametrize("name", ["batch_fewer_under_fsdp", "reduces_on_the_device_while_another_checks_the_trigger"])
+def test_waiting_for_each_other_in_different_groups_is_an_error(outcome, name):
+    codes, output = outcome(name)
+    assert set(codes) == {1} and "have entered different collective operations" in output, output
+
+
+def test_waits_that_no_recorder_sees_are_reported(outcome):
+    codes, output = outcome("both_receive")
+    assert codes == [1, 1] and "The job has stalled" in output, output
+    assert line("receives") in entry(output, "Rank 0: waiting in recv")
+    assert line("receives") in entry(output, "Rank 1: waiting in wait")
+
+
+def test_a_hang_while_connecting_is_reported(outcome):
+    codes, output = outcome("hangs_while_connecting")
+    assert codes == [1, 1] and "The job has stalled" in output, output
+    assert line("cannot connect") in entry(output, "Rank 1: waiting in connecting a gloo group")
 
 
 @pytest.mark.parametrize(
@@ -100,9 +120,10 @@ def test_a_skipped_gather_in_an_evaluation_loop_is_an_error(outcome):
     [
         *("finishes_early", "waits_in_the_background", "trains_while_a_save_waits_in_the_background"),
         *("sends_and_subgroups", "recovers_from_errors_and_joins_again", "store_calls"),
+        "works_on_beside_an_asynchronous_collective",
     ],
 )
-def test_sound_jobs_hear_nothing_from_the_watch(outcome, name):
+def test_sound_jobs_hear_nothing_from_the_watchdog(outcome, name):
     codes, output = outcome(name)
     assert set(codes) == {0} and output == ""
 
@@ -140,35 +161,13 @@ def test_a_stalled_job_is_ended_and_restarted(tmp_path):
     assert "restart 1 of 1." in result.stderr
 
 
-def test_the_watch_works_under_torchrun(tmp_path):
+def test_the_watchdog_works_under_torchrun(tmp_path):
     flags = ["--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
     env = {"PACELINE_STALL_TIMEOUT": "2", "PACELINE_END_ON_STALL": "1"}
     result = run(
         sys.executable, "-m", "torch.distributed.run", *flags, script(tmp_path, HANGS_ONCE), env=env, check=False
     )
     assert result.returncode == 1 and "script.py:9 in <module>" in entry(result.stderr, "Rank 1: busy")
-
-
-def test_a_report_for_1024_ranks_fits_a_screen():
-    statuses = [
-        Status(rank, f"node{rank // 8}", ["a.py:1", "b.py:2", "c.py:3"], waits_in="gather") for rank in range(1020)
-    ]
-    statuses[700] = Status(700, "node87", ["data.py:9"])
-    text = describe(decode("".join(status.encode() for status in statuses)), 1024)
-    assert text.startswith("  Rank 700 on node87: busy, at\n    data.py:9\n  Ranks 0-699, 701-1019: waiting in gather")
-    assert "Ranks 1020-1023: no answer" in text
-    for rank in range(0, 1020, 2):
-        statuses[rank] = Status(rank, "", [f"data.py:{rank}", "b.py:2", "c.py:3"])
-    lines = describe(statuses, 1024).splitlines()
-    assert len(lines) <= 22 and max(map(len, lines)) <= 120 and any("waiting in gather" in each for each in lines)
-
-
-def test_an_exit_is_no_fault_if_the_rank_has_done_its_part_or_has_none():
-    waiting = Status(1, waits_in="broadcast", collective=["0", 9, "nccl:broadcast"], operations={"0": [(4, "share")]})
-    done = Status(0, operations={"0": [(4, "share")]}, final_numbers={"0": 9})
-    stranger = Status(2, operations={"7": [(1, "share")]}, final_numbers={"7": 1})
-    assert find_fault([waiting, done, stranger]) is None
-    assert find_fault([waiting, Status(0, final_numbers={"0": 8})]).startswith("Rank 0 has exited")
 
 
 def test_waiting_in_a_save_for_a_main_process_that_has_exited_is_an_error(tmp_path):

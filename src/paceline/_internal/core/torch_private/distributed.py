@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from datetime import timedelta
 from typing import Any
 
@@ -26,6 +27,15 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     # torch 2.14 made this public, and warns about the old name.
     setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     setter(timeout, group)
+
+
+def collective_counts() -> dict[str, int]:
+    """How many collectives this rank has started in each of its groups, where the backend counts them."""
+    counts = {}
+    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+        with contextlib.suppress(RuntimeError):
+            counts[str(name)] = group._get_sequence_number_for_group()
+    return counts
 
 
 def abort_process_groups() -> None:

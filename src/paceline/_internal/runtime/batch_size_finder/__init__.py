@@ -1,1 +1,1 @@
-"""What lets all ranks retry together when one runs out of memory."""
+"""The search for a batch size, in which all ranks try again together when one runs out of memory."""

@@ -1,4 +1,4 @@
-"""Keeping replicas equal after an attempt in which some processes stepped and others ran out of memory."""
+"""Keeping replicas equal after an attempt in which some ranks stepped and others ran out of memory."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._internal.core.errors import UsageError
+from paceline._internal.core.torch_private.dtensor import is_dtensor
 from paceline._internal.runtime.distributed.group import Group
 
 _COMPARING = "find_executable_batch_size, to compare the steps taken"
@@ -36,18 +37,18 @@ class OptimizerSteps:
         with register_optimizer_step_pre_hook(self._check), register_optimizer_step_post_hook(self._record):
             yield
 
-    def compare(self, voters: Group, news: str) -> None:
+    def compare(self, voters: Group, summary: str) -> None:
         counts, mid_step = zip(*voters.all_gather_object(_COMPARING, (self._count, self._is_mid_step)), strict=True)
         is_uneven = len(set(counts)) > 1
         if is_uneven:
-            self._uneven.update(dict.fromkeys(self._stepped, news))
+            self._uneven.update(dict.fromkeys(self._stepped, summary))
         if voters.size > 1 and (is_uneven or any(mid_step)):
             # Nothing else knows of them all, since a script may make its own.
             for each in gc.get_objects():
                 if issubclass(type(each), DistributedDataParallel):
-                    _level_before_training(each)
-                elif type(each).__name__ == "DTensor":
-                    self._uneven_shards[each] = news
+                    _broadcast_before_training(each)
+                elif issubclass(type(each), torch.Tensor) and is_dtensor(each):
+                    self._uneven_shards[each] = summary
 
     def _check(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer in self._uneven:
@@ -60,10 +61,10 @@ class OptimizerSteps:
         self._is_mid_step = True
 
     def _check_shards(self, parameters: list[torch.Tensor]) -> None:
-        news = next((self._uneven_shards[each] for each in parameters if each in self._uneven_shards), None)
-        if news is not None and any(map(_has_copies, parameters)):
+        summary = next((self._uneven_shards[each] for each in parameters if each in self._uneven_shards), None)
+        if summary is not None and any(map(_has_copies, parameters)):
             raise UsageError(
-                f"{news} before a step that other ranks took, so the copies of this sharded model's weights differ. "
+                f"{summary} before a step that other ranks took, so the copies of this sharded model's weights differ. "
                 "Make and prepare the model inside the function, or pass a smaller starting_batch_size."
             )
 
@@ -72,11 +73,11 @@ class OptimizerSteps:
         self._stepped.add(optimizer)
 
 
-def _level_before_training(wrapper: DistributedDataParallel) -> None:
+def _broadcast_before_training(wrapper: DistributedDataParallel) -> None:
     """Give all replicas the first one's weights, as a new wrapper would, if this one is trained again."""
 
-    def level(*_: Any) -> None:
-        if not torch.is_grad_enabled():  # One process may be evaluating alone.
+    def broadcast_weights(*_: Any) -> None:
+        if not torch.is_grad_enabled():  # One rank may be evaluating alone.
             return
         for name, parameter in wrapper.module.named_parameters():
             is_replicated = type(parameter.data) is torch.Tensor and name not in wrapper.parameters_to_ignore
@@ -86,12 +87,12 @@ def _level_before_training(wrapper: DistributedDataParallel) -> None:
                 parameter.detach().copy_(weights)
         handle.remove()
 
-    handle = wrapper.register_forward_pre_hook(torch.compiler.disable(level))
+    handle = wrapper.register_forward_pre_hook(torch.compiler.disable(broadcast_weights))
 
 
 def _has_copies(parameter: Any) -> bool:
-    """Whether another process holds the same numbers."""
-    if type(parameter).__name__ != "DTensor":
+    """Whether another rank holds the same numbers."""
+    if not is_dtensor(parameter):
         return True
     sizes = [
         size

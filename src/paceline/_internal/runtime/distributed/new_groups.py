@@ -75,11 +75,6 @@ def set_all_timeouts(timeout: timedelta) -> None:
         _follow_timeout(group, timeout)
 
 
-def destroy(group: dist.ProcessGroup) -> None:
-    _following_timeout.discard(group)
-    dist.destroy_process_group(group)
-
-
 def allow_descriptors(count: int) -> None:
     """Gloo opens a socket to every other rank, and many systems allow a process 1,024 unless it asks for more."""
     if sys.platform != "win32":

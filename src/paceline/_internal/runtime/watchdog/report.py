@@ -1,4 +1,4 @@
-"""From the ranks' answers to a verdict and a report. Only proof makes an error; silence and slowness never do."""
+"""What each rank says of itself, and the report that is made of it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 _MOST_GROUPS = 5
 _MOST_RUNS = 6
-ADVICE = "Every process must make the same collective calls, and take the same number of steps."
+ADVICE = "Every rank must make the same collective calls, and take the same number of steps."
 
 
 @dataclass
@@ -20,9 +20,10 @@ class Status:
     Attributes:
         lines: Its stack, innermost first.
         called: The function of torch's, Paceline's or Python's that the innermost line has called.
-        collective: The channel, number and name of torch's collective in which it waits. Sends have the number 0.
-        operations: By channel, the numbers and kinds of Paceline's latest collectives.
-        final_numbers: By channel, the number of its last collective of torch's. None unless it has exited.
+        collective: The group, number and name of torch's oldest unfinished collective, if the rank waits.
+        needs: The group and number of the collective, torch's or Paceline's, without which it cannot go on.
+        operations: By group, the numbers and kinds of Paceline's latest collectives.
+        entered: By group, the number of its last collective of torch's. Empty unless it waits or has exited.
     """
 
     rank: int
@@ -32,12 +33,10 @@ class Status:
     waits_in: str | None = None
     seconds: float = 0.0
     collective: Sequence[Any] | None = None
+    needs: Sequence[Any] | None = None
     operations: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
-    final_numbers: dict[str, int] | None = None
-
-    @property
-    def has_exited(self) -> bool:
-        return self.final_numbers is not None
+    entered: dict[str, int] = field(default_factory=dict)
+    has_exited: bool = False
 
     def encode(self) -> str:
         return json.dumps(asdict(self), separators=(",", ":")) + "\n"
@@ -45,28 +44,6 @@ class Status:
 
 def decode(text: str | bytes) -> list[Status]:
     return [Status(**json.loads(line)) for line in text.splitlines()]
-
-
-def find_fault(statuses: Sequence[Status]) -> str | None:
-    """Why the waiting ranks can never go on, if that is certain."""
-    waiting = [each for each in statuses if each.waits_in]
-    if not waiting:
-        return None
-    if missed := _exited_too_soon([each for each in statuses if each.has_exited], waiting):
-        return exit_headline(missed)
-    kinds: dict[tuple[Any, ...], dict[str, int]] = {}
-    for status in statuses:
-        for channel, operations in status.operations.items():
-            for number, kind in operations:
-                kinds.setdefault(("paceline", channel, number), {}).setdefault(kind, status.rank)
-        # NCCL gives the parts of a coalesced collective one number.
-        if status.collective and status.collective[1] and status.collective[2].startswith("gloo:"):
-            kinds.setdefault(("torch", *status.collective[:2]), {}).setdefault(status.collective[2], status.rank)
-    for ranks in kinds.values():
-        if len(ranks) > 1:
-            first, second = sorted(ranks.values())[:2]
-            return f"Ranks {first} and {second} have entered different collective operations."
-    return None
 
 
 def exit_headline(ranks: list[int]) -> str:
@@ -95,23 +72,6 @@ def name_ranks(ranks: Iterable[int]) -> str:
     runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
     names = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:_MOST_RUNS])
     return f"Rank{'s' * (len(ordered) > 1)} {names}" + f", ... ({len(ordered)} in all)" * (len(runs) > _MOST_RUNS)
-
-
-def _exited_too_soon(exited: list[Status], waiting: list[Status]) -> list[int]:
-    """An exited rank may well have done its part, or have no part in that channel."""
-    own: dict[str, int] = {}
-    torchs: dict[str, int] = {}
-    for status in waiting:
-        for channel, operations in status.operations.items():
-            own[channel] = max(own.get(channel, 0), operations[-1][0])
-        if status.collective:
-            torchs[status.collective[0]] = max(torchs.get(status.collective[0], 0), status.collective[1])
-    return [
-        status.rank
-        for status in exited
-        if any(operations[-1][0] < own.get(channel, 0) for channel, operations in status.operations.items())
-        or any(number < torchs.get(channel, 0) for channel, number in (status.final_numbers or {}).items())
-    ]
 
 
 def _describe_group(group: list[Status], several_hosts: bool) -> list[str]:

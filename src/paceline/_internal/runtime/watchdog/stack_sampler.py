@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-import linecache
-import os
 import socket
 import sys
-import sysconfig
 import threading
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 
-from paceline._internal.core.paths import PACKAGE_FOLDER
-from paceline._internal.runtime.watchdog import collective_log, flight_recorder
+from paceline._internal.core.torch_private import flight_recorder
+from paceline._internal.runtime.watchdog import collective_log, frames
 from paceline._internal.runtime.watchdog.report import Status
 
 SECONDS_BEFORE_CHECK = 2.0
 _LONGEST_TICK = 2.0
-_FRAMEWORKS = tuple(f"{folder}{os.sep}" for folder in (PACKAGE_FOLDER, Path(torch.__file__).parent))
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
 @dataclass
 class Wait:
-    """One unbroken wait, and what the watch has done about it."""
+    """One unbroken wait, and what the watchdog has done about it.
 
-    mark: object
+    Attributes:
+        cause: Paceline's open operation, a group's backlog, or a call that does not return.
+    """
+
+    cause: object
     seconds: float = 0.0
     collective: flight_recorder.Collective | None = None
     was_looked_up: bool = False
@@ -40,75 +38,99 @@ class Wait:
     is_reported: bool = False
 
 
-class StackSampler:
-    """Watches the thread that makes it."""
+class _Call:
+    """An instruction at which the thread was seen. A loop is seen there again too, but in another frame."""
 
-    def __init__(self, rank: int) -> None:
-        self._rank, self._thread = rank, threading.get_ident()
-        self._start_ns, self._looked = time.time_ns(), time.monotonic()
+    def __init__(self, frame: FrameType) -> None:
+        self._place = (id(frame), frame.f_code, frame.f_lasti)
+        self.frame: FrameType | None = None
+
+    def goes_on_in(self, frame: FrameType) -> bool:
+        if self._place != (id(frame), frame.f_code, frame.f_lasti):
+            return False
+        # Holding a frame keeps its id from being used again. It keeps its tensors too, so not at the first sight.
+        self.frame = frame
+        return True
+
+
+class StackSampler:
+    """Samples the thread that makes it."""
+
+    def __init__(self, rank: int, device: torch.device) -> None:
+        self._rank, self._device, self._thread = rank, device, threading.get_ident()
+        self._start_ns, self._sampled = time.time_ns(), time.monotonic()
         self._candidates: dict[object, Wait] = {}
+        self._call: _Call | None = None
         self.wait: Wait | None = None
 
-    def look(self) -> None:
+    def sample(self) -> None:
         """Update `wait`. Time in which the whole process was suspended does not count."""
         now = time.monotonic()
-        elapsed, self._looked = min(now - self._looked, _LONGEST_TICK), now
-        operation = collective_log.open_operation(self._thread)
-        marks: dict[Any, int] = {operation: 0} if operation else flight_recorder.unfinished_channels()
-        # An idle channel keeps a mark if its last collectives finished out of order. New work there is a new wait.
+        elapsed, self._sampled = min(now - self._sampled, _LONGEST_TICK), now
+        causes = self._causes()
+        # An idle group keeps a backlog if its last collectives finished out of order. New work there is a new wait.
         going_on = {
-            mark: wait
-            for mark, wait in self._candidates.items()
-            if wait.collective or not wait.was_looked_up or wait.last_enqueued == marks.get(mark)
+            cause: wait
+            for cause, wait in self._candidates.items()
+            if wait.collective or not wait.was_looked_up or wait.last_enqueued == causes.get(cause)
         }
-        self._candidates = {mark: going_on.get(mark) or Wait(mark, -elapsed) for mark in marks}
+        self._candidates = {cause: going_on.get(cause) or Wait(cause, -elapsed) for cause in causes}
         for wait in self._candidates.values():
             wait.seconds += elapsed
-            if wait.seconds >= SECONDS_BEFORE_CHECK - 0.5 and not wait.was_looked_up:
-                channel = wait.mark if isinstance(wait.mark, flight_recorder.Mark) else None
-                wait.collective = flight_recorder.oldest_unfinished(self._start_ns, self._thread, channel)
-                wait.was_looked_up, wait.last_enqueued = True, marks[wait.mark]
-        real = [wait for wait in self._candidates.values() if operation or wait.collective]
-        self.wait = max(real, key=lambda wait: wait.seconds, default=None)
+            is_due = wait.seconds >= SECONDS_BEFORE_CHECK - 1 and not wait.was_looked_up
+            if is_due and not isinstance(wait.cause, _Call):
+                backlog = wait.cause if isinstance(wait.cause, flight_recorder.Backlog) else None
+                wait.collective = flight_recorder.oldest_unfinished(self._start_ns, self._thread, backlog)
+                wait.was_looked_up, wait.last_enqueued = True, causes[wait.cause]
+        real = [
+            wait
+            for wait in self._candidates.values()
+            if wait.collective or not isinstance(wait.cause, flight_recorder.Backlog)
+        ]
+        self.wait = max(real, key=lambda wait: (wait.collective is not None, wait.seconds), default=None)
 
     def status(self) -> Status:
         wait, operation = self.wait, collective_log.open_operation(self._thread)
-        lines, called = _describe_stack(sys._current_frames().get(self._thread))
-        status = Status(self._rank, socket.gethostname(), lines, called, operations=collective_log.recent_operations())
+        goes_on = wait is not None and wait.cause in self._causes()
+        status = self._status_at(self._frame())
         if operation is not None:
-            status.waits_in = operation.label or (operation.group and called) or operation.kind
-        if wait is not None and (wait.mark is operation or wait.mark in flight_recorder.unfinished_channels()):
+            status.waits_in = operation.label or (operation.group and status.called) or operation.kind
+        if wait is not None and goes_on:
             status.seconds, status.collective = wait.seconds, wait.collective
-            if operation is None and wait.collective is not None:
-                status.waits_in = f"{called} ({wait.collective.name})" if called else wait.collective.name
+            if isinstance(wait.cause, collective_log.Operation):
+                status.needs = wait.cause.group and (wait.cause.group, wait.cause.number)
+            elif wait.collective is not None:
+                name = wait.collective.name
+                status.waits_in = f"{status.called} ({name})" if status.called else name
+                status.needs = wait.collective[:2]
+            else:
+                status.waits_in = status.called or "wait"
+            status.entered = flight_recorder.latest_numbers(self._start_ns)
         return status
 
-    def farewell(self) -> Status:
-        """Called on the watched thread when it leaves the group."""
-        lines, called = _describe_stack(sys._getframe())
-        status = Status(self._rank, socket.gethostname(), lines, called, operations=collective_log.recent_operations())
-        status.final_numbers = flight_recorder.latest_numbers(self._start_ns)
+    def exit_status(self) -> Status:
+        """Called on the sampled thread when it leaves the group."""
+        status = self._status_at(sys._getframe())
+        status.entered, status.has_exited = flight_recorder.latest_numbers(self._start_ns), True
         return status
 
+    def _causes(self) -> dict[Any, int]:
+        """What may be holding the thread now. One that works on beside an asynchronous collective is not held."""
+        if (operation := collective_log.open_operation(self._thread)) is not None:
+            self._call = None
+            return {operation: 0}
+        if (frame := self._frame()) is None:
+            return {}
+        call = self._call
+        if call is None or not call.goes_on_in(frame):
+            self._call = _Call(frame)
+            return {}
+        causes: dict[Any, int] = {call: 0} if frames.waits_for_ranks(frame) else {}
+        return causes | flight_recorder.backlogs() if frames.may_wait_for_collective(frame, self._device) else causes
 
-def _describe_stack(frame: FrameType | None) -> tuple[list[str], str]:
-    """The innermost lines outside torch, Paceline and Python, and the function that the first of them has called."""
-    chosen: list[FrameType] = []
-    called, has_own_code = "", False
-    while frame is not None:
-        file = frame.f_code.co_filename
-        is_installed = "-packages" + os.sep in file
-        if file.startswith(_FRAMEWORKS) or (file.startswith(_STANDARD_LIBRARY) and not is_installed):
-            if not chosen and frame.f_code.co_name not in ("_wrapped_call_impl", "wrapper", "decorate_context"):
-                called = frame.f_code.co_name
-        elif len(chosen) < 2 or not (has_own_code or is_installed):  # Under Trainer the script is many frames out.
-            chosen.append(frame)
-            has_own_code = has_own_code or not is_installed
-        frame = frame.f_back
-    return [_describe_line(each) for each in chosen], called if chosen else ""
+    def _frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._thread)
 
-
-def _describe_line(frame: FrameType) -> str:
-    file, line = frame.f_code.co_filename, frame.f_lineno or 0
-    source = linecache.getline(file, line).strip()[:60]
-    return f"{file.rpartition('-packages' + os.sep)[2]}:{line} in {frame.f_code.co_name}" + f": {source}" * bool(source)
+    def _status_at(self, frame: FrameType | None) -> Status:
+        lines, called = frames.describe_stack(frame)
+        return Status(self._rank, socket.gethostname(), lines, called, operations=collective_log.recent_operations())

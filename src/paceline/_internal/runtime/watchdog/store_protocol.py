@@ -1,4 +1,4 @@
-"""The keys through which the ranks' watches talk: one that all poll, and the answers to it."""
+"""The keys through which the ranks' watchdogs talk: one that all poll, and the answers to it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ SECONDS_TO_ANSWER = 3.0
 
 
 class Call(NamedTuple):
-    """`kind` is CHECK or REPORT for a roll call, END for an error, or CLOSING when the store's keeper leaves."""
+    """`kind` is CHECK or REPORT to ask all ranks for their status, END for an error, or CLOSING if the store goes."""
 
     number: int = 0
     kind: str = ""
@@ -43,33 +43,33 @@ class StoreProtocol:
         self._store.add(f"answered/{call.number}", 1)
 
     def collect(self, call: Call) -> list[Status]:
-        """The answers, and the last words of the ranks that have exited."""
+        """The answers, and the last statuses of the ranks that have exited."""
         deadline, counter = time.monotonic() + SECONDS_TO_ANSWER, f"answered/{call.number}"
         while self._store.add(counter, 0) + self.count_exits() < self._size and time.monotonic() < deadline:
             time.sleep(0.1)
         answers = decode(self._store.get(f"answers/{call.number}"))
         for key in (counter, f"answers/{call.number}"):
             self._store.delete_key(key)
-        return list({status.rank: status for status in [*answers, *self.farewells()]}.values())
+        return list({status.rank: status for status in [*answers, *self.exit_statuses()]}.values())
 
     def count_exits(self) -> int:
         return int(self._store.add("exits", 0))
 
-    def farewells(self) -> list[Status]:
-        return decode(self._store.get("farewells")) if self.count_exits() else []
+    def exit_statuses(self) -> list[Status]:
+        return decode(self._store.get("exit_statuses")) if self.count_exits() else []
 
-    def say_farewell(self, status: Status) -> None:
-        self._store.append("farewells", status.encode())
+    def announce_exit(self, status: Status) -> None:
+        self._store.append("exit_statuses", status.encode())
         self._store.add("exits", 1)
 
     def sign_off(self) -> None:
         """This rank will not use the store again."""
         self._store.add("signed off", 1)
 
-    def close(self, farewell: Status, seconds: float) -> None:
+    def close(self, exit_status: Status, seconds: float) -> None:
         """Called where the store is kept. torch prints a backtrace on each rank that finds it gone."""
         if self.current_call().kind != END:
-            self.announce(CLOSING, farewell.encode())
+            self.announce(CLOSING, exit_status.encode())
         deadline = time.monotonic() + seconds
         while self._store.add("signed off", 0) < self._size - 1 and time.monotonic() < deadline:
             time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""The watch's two threads. One looks at this rank. The other talks to the store, which a dead link can block."""
+"""The watchdog's two threads. One looks at this rank. The other talks to the store, which a dead link can block."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from paceline._internal.runtime.distributed.startup_barrier import StartupBarrie
 from paceline._internal.runtime.distributed.stores import connect_store
 from paceline._internal.runtime.environments.detect import RankInfo
 from paceline._internal.runtime.watchdog import collective_log
-from paceline._internal.runtime.watchdog.report import ADVICE, Status, decode, describe, exit_headline, find_fault
+from paceline._internal.runtime.watchdog.faults import find_fault
+from paceline._internal.runtime.watchdog.report import ADVICE, Status, decode, describe, exit_headline
 from paceline._internal.runtime.watchdog.stack_sampler import SECONDS_BEFORE_CHECK, StackSampler, Wait
 from paceline._internal.runtime.watchdog.store_protocol import (
     CHECK,
@@ -35,26 +36,32 @@ from paceline._internal.runtime.watchdog.store_protocol import (
     StoreProtocol,
 )
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_SECONDS_BETWEEN_SAMPLES = 0.5
 _SECONDS_BETWEEN_POLLS = 1.0
 _SECONDS_WITHOUT_STORE = 10.0
 _SECONDS_TO_STOP = 15.0
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _log = logging.getLogger(__name__)
 
-_watch: Watchdog | None = None
+_watchdog: Watchdog | None = None
 
 
 def start_watchdog(
-    place: RankInfo, device: torch.device, host: str, port: int, prefix: str, keeper: int | None, may_be_stale: bool
+    rank_info: RankInfo,
+    device: torch.device,
+    host: str,
+    port: int,
+    prefix: str,
+    store_rank: int | None,
+    may_be_stale: bool,
 ) -> None:
     """Watch the calling thread.
 
     Args:
-        keeper: The rank whose process holds the store, if it is not a launcher.
+        store_rank: The rank whose process holds the store, if it is not a launcher.
         may_be_stale: The store may hold the exits and verdicts of the processes from before a restart.
     """
-    global _watch
+    global _watchdog
     stop_watchdog()
     collective_log.clear()
 
@@ -62,57 +69,57 @@ def start_watchdog(
         store = PrefixStore(f"{prefix}/watch", connect_store(host, port, timedelta(seconds=10)))
         if not may_be_stale:
             return store
-        roll = StartupBarrier(store, place)
-        while not roll.is_complete():
-            if stopping.wait(roll.pause):
+        barrier = StartupBarrier(store, rank_info)
+        while not barrier.is_complete():
+            if stopping.wait(barrier.pause):
                 return None
-        return PrefixStore(roll.name, store)
+        return PrefixStore(barrier.name, store)
 
     if STALL_TIMEOUT.resolve().value:
         os.environ.update(recorder_variables())
-        _watch = Watchdog(place, device, connect, keeper)
+        _watchdog = Watchdog(rank_info, device, connect, store_rank)
 
 
 def explain_lost_peers() -> None:
     """From now on, an uncaught error about a lost connection says which rank has exited."""
-    if _watch is not None:
-        _watch.wrap_excepthook()
+    if _watchdog is not None:
+        _watchdog.wrap_excepthook()
 
 
 def has_exited(rank: int) -> bool:
     """Whether a check of a long wait has found that the rank is gone. For waits that are not collectives."""
-    return _watch is not None and rank in _watch.known_exits
+    return _watchdog is not None and rank in _watchdog.known_exits
 
 
 @atexit.register
 def stop_watchdog() -> None:
-    global _watch
-    watch, _watch = _watch, None
-    if watch is not None and watch.owner == os.getpid():
-        watch.stop()
+    global _watchdog
+    watchdog, _watchdog = _watchdog, None
+    if watchdog is not None and watchdog.owner == os.getpid():
+        watchdog.stop()
 
 
 class Watchdog:
     def __init__(
         self,
-        place: RankInfo,
+        rank_info: RankInfo,
         device: torch.device,
         connect: Callable[[threading.Event], Store | None],
-        keeper: int | None,
+        store_rank: int | None,
     ) -> None:
         self.owner = os.getpid()
-        self._place, self._device, self._connect, self._keeper = place, device, connect, keeper
+        self._rank_info, self._device, self._connect, self._store_rank = rank_info, device, connect, store_rank
         self._timeout, self._ends_job = STALL_TIMEOUT.resolve().value, END_ON_STALL.resolve().value
-        self._sensor = StackSampler(place.rank)
+        self._sampler = StackSampler(rank_info.rank, device)
         self._stopping, self._is_ending = threading.Event(), False
-        self._farewell: Status | None = None
+        self._exit_status: Status | None = None
         self._exited: list[Status] = []
         self.known_exits: set[int] = set()
         self._announced: Wait | None = None
         self._call, self._call_seen, self._last_contact = Call(), -SECONDS_TO_ANSWER, time.monotonic()
         self._threads = [
-            threading.Thread(target=self._run, args=(work,), name="paceline-stall-watch", daemon=True)
-            for work in (self._observe, self._converse)
+            threading.Thread(target=self._run, args=(work,), name="paceline-watchdog", daemon=True)
+            for work in (self._sample, self._poll_store)
         ]
         for thread in self._threads:
             thread.start()
@@ -120,7 +127,7 @@ class Watchdog:
     def stop(self) -> None:
         """The threads must be gone before Python is: one that returns from torch afterwards aborts the process."""
         try:
-            self._farewell = self._farewell or self._sensor.farewell()
+            self._exit_status = self._exit_status or self._sampler.exit_status()
         finally:
             self._stopping.set()
             for thread in self._threads:
@@ -130,13 +137,13 @@ class Watchdog:
         show = sys.excepthook
 
         def explain(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-            is_on_watch = threading.current_thread() in self._threads
+            is_own_thread = threading.current_thread() in self._threads
             has_lost_peer = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
-            if self.owner == os.getpid() and not is_on_watch and has_lost_peer:
-                self.stop()  # That fetches the farewells.
+            if self.owner == os.getpid() and not is_own_thread and has_lost_peer:
+                self.stop()  # That fetches the exit statuses.
                 if self._is_ending:
                     return
-                if exited := [each.rank for each in self._exited if each.rank != self._place.rank]:
+                if exited := [each.rank for each in self._exited if each.rank != self._rank_info.rank]:
                     cause, error = error, CollectiveError(f"{exit_headline(exited)} {ADVICE}")
                     kind, error.__cause__, trace = CollectiveError, cause, None
             show(kind, error, trace)
@@ -150,12 +157,12 @@ class Watchdog:
                 torch.cuda.set_device(self._device)
             work()
         except Exception:  # The store is gone, most likely. Whatever it is, the job must not suffer from it.
-            _log.debug("A thread of the stall watch has stopped.", exc_info=True)
+            _log.debug("A thread of the watchdog has stopped.", exc_info=True)
 
-    def _observe(self) -> None:
-        while not self._stopping.wait(_SECONDS_BETWEEN_LOOKS):
-            self._sensor.look()
-            wait = self._sensor.wait
+    def _sample(self) -> None:
+        while not self._stopping.wait(_SECONDS_BETWEEN_SAMPLES):
+            self._sampler.sample()
+            wait = self._sampler.wait
             if self._announced is not None and self._announced is not wait:
                 _say(f"the wait has ended, after {self._announced.seconds:.0f} s.")
                 self._announced = None
@@ -164,32 +171,32 @@ class Watchdog:
                 self._judge_alone(wait)
 
     def _judge_alone(self, wait: Wait) -> None:
-        statuses = [self._sensor.status(), *self._exited]
+        statuses = [self._sampler.status(), *self._exited]
         if fault := find_fault(statuses):
             self._end_job(f"{fault}\n{describe(statuses, 0)}\n{ADVICE}")
         if not wait.is_reported and wait.seconds >= self._timeout + _SECONDS_WITHOUT_STORE:
             wait.is_reported = True
-            if self._ends_job or self._place.local_rank == 0:
+            if self._ends_job or self._rank_info.local_rank == 0:
                 self._report(wait, f"{describe(statuses, 0)}\n  The other ranks are out of reach: the store is silent.")
 
-    def _converse(self) -> None:
+    def _poll_store(self) -> None:
         if (store := self._connect(self._stopping)) is None:
             return
-        board = StoreProtocol(store, self._place.rank, self._place.size)
+        protocol = StoreProtocol(store, self._rank_info.rank, self._rank_info.size)
         while not self._stopping.wait(_SECONDS_BETWEEN_POLLS):
-            self._hear(board, board.current_call())
+            self._handle(protocol, protocol.current_call())
             if self._call.kind == CLOSING:
                 return
-            if (wait := self._sensor.wait) is not None and (kind := self._call_needed(board, wait)):
-                call = board.try_to_call(self._call, kind)
-                self._hear(board, call)
-                if call.rank == self._place.rank and call.kind == kind:
-                    self._judge(board, wait, call)
+            if (wait := self._sampler.wait) is not None and (kind := self._call_needed(protocol, wait)):
+                call = protocol.try_to_call(self._call, kind)
+                self._handle(protocol, call)
+                if call.rank == self._rank_info.rank and call.kind == kind:
+                    self._judge(protocol, wait, call)
             if self._call.kind == CLOSING:
                 return
-        self._leave(board)
+        self._leave(protocol)
 
-    def _hear(self, board: StoreProtocol, call: Call) -> None:
+    def _handle(self, protocol: StoreProtocol, call: Call) -> None:
         self._last_contact = time.monotonic()
         if call == self._call:
             return
@@ -198,40 +205,40 @@ class Watchdog:
             self._end_job(f"{call.text} See the report of rank {call.rank}.")
         elif call.kind == CLOSING:
             self._exited = decode(call.text)
-            board.sign_off()
+            protocol.sign_off()
         else:
-            board.answer(call, self._sensor.status())
-            if (wait := self._sensor.wait) is not None:
+            protocol.answer(call, self._sampler.status())
+            if (wait := self._sampler.wait) is not None:
                 wait.is_reported = wait.is_reported or call.kind == REPORT
                 if wait.seconds >= SECONDS_BEFORE_CHECK:
-                    wait.check_at, wait.exits_checked = float("inf"), board.count_exits()
+                    wait.check_at, wait.exits_checked = float("inf"), protocol.count_exits()
 
-    def _call_needed(self, board: StoreProtocol, wait: Wait) -> str | None:
+    def _call_needed(self, protocol: StoreProtocol, wait: Wait) -> str | None:
         if time.monotonic() - self._call_seen < SECONDS_TO_ANSWER - _SECONDS_BETWEEN_POLLS:
             return None  # Every rank must get to see the last call.
         if wait.seconds >= self._timeout and not wait.is_reported:
             return REPORT
-        has_news = wait.seconds >= SECONDS_BEFORE_CHECK and board.count_exits() > wait.exits_checked
+        has_news = wait.seconds >= SECONDS_BEFORE_CHECK and protocol.count_exits() > wait.exits_checked
         return CHECK if has_news or wait.seconds >= wait.check_at else None
 
-    def _judge(self, board: StoreProtocol, wait: Wait, call: Call) -> None:
-        statuses = board.collect(call)
+    def _judge(self, protocol: StoreProtocol, wait: Wait, call: Call) -> None:
+        statuses = protocol.collect(call)
         self.known_exits = {each.rank for each in statuses if each.has_exited}
-        if len(statuses) < self._place.size:
+        if len(statuses) < self._rank_info.size:
             wait.check_at = 2 * wait.seconds
         if fault := find_fault(statuses):
-            self._end_job(f"{fault}\n{describe(statuses, self._place.size)}\n{ADVICE}", board)
-        elif call.kind == REPORT and self._sensor.wait is wait:
-            self._report(wait, describe(statuses, self._place.size), board)
+            self._end_job(f"{fault}\n{describe(statuses, self._rank_info.size)}\n{ADVICE}", protocol)
+        elif call.kind == REPORT and self._sampler.wait is wait:
+            self._report(wait, describe(statuses, self._rank_info.size), protocol)
 
-    def _report(self, wait: Wait, places: str, board: StoreProtocol | None = None) -> None:
-        headline = f"rank {self._place.rank} has waited {wait.seconds:.0f} s for other ranks"
+    def _report(self, wait: Wait, places: str, protocol: StoreProtocol | None = None) -> None:
+        headline = f"rank {self._rank_info.rank} has waited {wait.seconds:.0f} s for other ranks"
         if self._ends_job:
-            self._end_job(f"The job has stalled: {headline}, and end_on_stall is set.\n{places}", board)
+            self._end_job(f"The job has stalled: {headline}, and end_on_stall is set.\n{places}", protocol)
         _say(f"{headline}. The job goes on; --end_on_stall would end it.\n{places}")
         self._announced = wait
 
-    def _end_job(self, message: str, board: StoreProtocol | None = None) -> None:
+    def _end_job(self, message: str, protocol: StoreProtocol | None = None) -> None:
         """No exception can reach a thread that waits inside torch, so this shows the error and exits."""
         self._is_ending = True
         try:
@@ -239,25 +246,25 @@ class Watchdog:
             for stream in (sys.stderr, sys.stdout):
                 with contextlib.suppress(OSError, ValueError):
                     stream.flush()
-            if board is not None:
+            if protocol is not None:
                 threading.Timer(5 * _SECONDS_BETWEEN_POLLS, os._exit, (1,)).start()  # The store may not answer.
-                board.announce(END, message.partition("\n")[0])
-                time.sleep(1.5 * _SECONDS_BETWEEN_POLLS * (self._keeper == self._place.rank))
+                protocol.announce(END, message.partition("\n")[0])
+                time.sleep(1.5 * _SECONDS_BETWEEN_POLLS * (self._store_rank == self._rank_info.rank))
         finally:
             os._exit(1)
 
-    def _leave(self, board: StoreProtocol) -> None:
-        assert self._farewell is not None
+    def _leave(self, protocol: StoreProtocol) -> None:
+        assert self._exit_status is not None
         has_crashed = hasattr(sys, "last_value")
-        call = board.current_call()
+        call = protocol.current_call()
         self._is_ending = call.kind == END and has_crashed
         if has_crashed:
-            self._exited = board.farewells()
-        board.say_farewell(self._farewell)
-        if self._keeper == self._place.rank:
-            board.close(self._farewell, seconds=(2 if has_crashed else 5) * _SECONDS_BETWEEN_POLLS)
+            self._exited = protocol.exit_statuses()
+        protocol.announce_exit(self._exit_status)
+        if self._store_rank == self._rank_info.rank:
+            protocol.close(self._exit_status, seconds=(2 if has_crashed else 5) * _SECONDS_BETWEEN_POLLS)
         else:
-            board.sign_off()
+            protocol.sign_off()
 
 
 def _say(text: str) -> None:
