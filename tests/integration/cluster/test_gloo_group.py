@@ -17,8 +17,8 @@ JOB = """
         os.environ["GLOO_SOCKET_IFNAME"] = "wire"
         dist.init_process_group("gloo")
         del os.environ["GLOO_SOCKET_IFNAME"]
-    if sys.argv[1] == f"rank {os.environ['RANK']} cannot be reached":
-        os.environ["GLOO_SOCKET_IFNAME"] = sys.argv[2]
+    if interface := sys.argv[2:][int(os.environ["RANK"]) :][:1]:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface[0]
     accelerator = Accelerator(cpu=True)
     model = accelerator.prepare(torch.nn.Linear(1, 1))
     accelerator.backward(model(torch.ones(1)).sum())
@@ -57,8 +57,9 @@ def test_the_interface_towards_the_other_host_is_chosen(outputs_of, start):
     assert all("groups: 2 [0, 1]" in output for output in outputs_of(start))
 
 
-@pytest.mark.parametrize(("rank", "interface"), [(0, "lo"), (1, "missing")])
-def test_all_fall_back_together_if_one_cannot_connect(outputs_of, rank, interface):
-    outputs = outputs_of(f"rank {rank} cannot be reached", interface)
+@pytest.mark.parametrize("interfaces", [("lo", "lo"), ("wire", "missing")])
+def test_all_fall_back_together_if_one_cannot_connect(outputs_of, interfaces):
+    """Each time, one rank fails at once while the other waits for it."""
+    outputs = outputs_of("the script starts the group", *interfaces)
     assert all("groups: 1 [0, 1]" in output and "has waited" not in output for output in outputs), outputs
     assert "could not connect over gloo" in outputs[0] and "GLOO_SOCKET_IFNAME" in outputs[0]

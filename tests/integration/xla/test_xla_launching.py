@@ -123,5 +123,5 @@ def test_layouts_that_cannot_work_are_refused(tpu, monkeypatch):
         tpu()
     monkeypatch.delenv("PJRT_DEVICE")
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    with pytest.raises(SettingError, match="this machine has none"):
+    with pytest.raises(SettingError, match="this node has none"):
         tpu(tpu=True)

@@ -29,7 +29,7 @@ def override_numa_affinity(local_process_index: int, verbose: bool | None = None
     if not hasattr(os, "sched_setaffinity"):
         return  # Only Linux lets a process choose.
     uses_cuda = accelerator_type() == "cuda" and not CPU.resolve().value
-    cores = _cores_near(local_process_index) if uses_cuda else _share_of_cores(local_process_index)
+    cores = _cores_near(local_process_index) if uses_cuda else _equal_part_of_cores(local_process_index)
     cores = sorted(set(cores) & set(_cores_at_start())) or _cores_at_start()
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
@@ -69,10 +69,10 @@ def _cores_near(index: int) -> list[int]:
         return []  # Virtual machines may hide the topology.
 
 
-def _share_of_cores(index: int) -> list[int]:
+def _equal_part_of_cores(index: int) -> list[int]:
     count = detect_local_size()
     if not 0 <= index < count:
-        raise SettingError(f"local_process_index is {index}, but this machine's processes are 0 to {count - 1}.")
+        raise SettingError(f"local_process_index is {index}, but this node's processes are 0 to {count - 1}.")
     cores = sorted(_cores_at_start(), key=_position)
     start = index * len(cores) // count
     return cores[start : max(start + 1, (index + 1) * len(cores) // count)]

@@ -1,4 +1,4 @@
-"""Questions about this machine's devices and packages."""
+"""Questions about this node's devices and packages."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 
 def accelerator_type() -> str | None:
-    """The type of this machine's usable accelerator, such as `cuda`."""
+    """The type of this node's usable accelerator, such as `cuda`."""
     device = torch.accelerator.current_accelerator(check_available=True)
     return device.type if device is not None else None
 
@@ -49,7 +49,7 @@ def select_device(place: RankInfo, cpu: bool) -> torch.device:
         except RuntimeError:
             raise SettingError(f"{requested} is no torch device. Use a name such as cpu or cuda:0.") from None
         if device.type not in ("cpu", accelerator_type()):
-            raise SettingError(f"{requested} names a device that this machine lacks. Unset it.")
+            raise SettingError(f"{requested} names a device that this node lacks. Unset it.")
     else:
         device = torch.device(accelerator_type() or "cpu")
     if device.type == "cpu":
@@ -72,7 +72,7 @@ def _device_index(place: RankInfo, device_type: str) -> int:
         return 0
     if place.local_rank >= count:
         raise SettingError(
-            f"This is process {place.local_rank + 1} on a machine with {count} {device_type} devices. "
+            f"This is process {place.local_rank + 1} on a node with {count} {device_type} devices. "
             f"Start at most {count} processes on it, or pass --cpu."
         )
     return place.local_rank

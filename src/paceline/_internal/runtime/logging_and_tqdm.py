@@ -1,4 +1,4 @@
-"""Log messages and progress bars that appear once, however many processes there are."""
+"""Log messages and progress bars that appear once, however many ranks there are."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class MultiProcessAdapter(_Adapter):
         in_order = kwargs.pop("in_order", False)
         kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
         if in_order and not main_process_only:
-            # Levels often differ between processes, so all take their turns, even with nothing to say.
+            # Levels often differ between ranks, so all take their turns, even with nothing to say.
             world = process.current().world
             for turn in range(world.size):
                 if turn == world.rank:

@@ -1,4 +1,4 @@
-"""Addresses and interfaces of this machine."""
+"""Addresses and interfaces of this node."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import psutil
 
 
 def is_loopback(host: str) -> bool:
-    """Whether `host` is written as a loopback address. A machine's own name may resolve to one, yet be reachable."""
+    """Whether `host` is written as a loopback address. A node's own name may resolve to one, yet be reachable."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -18,7 +18,7 @@ def is_loopback(host: str) -> bool:
 
 
 def own_address_towards(host: str) -> str:
-    """The address that `host` sees this machine at. No packet is sent. Raises `OSError` if there is no route."""
+    """The address that `host` sees this node at. No packet is sent. Raises `OSError` if there is no route."""
     family, kind, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
     with socket.socket(family, kind) as probe:
         probe.connect(target)

@@ -1,4 +1,4 @@
-"""`PartialState`: the process's place and device, for code that trains nothing."""
+"""`PartialState`: the process's rank and device, for code that trains nothing."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class PartialState(RankHelpers):
 
     @property
     def default_device(self) -> torch.device:
-        """The best kind of device that this machine has."""
+        """The best kind of device that this node has."""
         return torch.device(accelerator_type() or "cpu")
 
     def set_device(self) -> None:

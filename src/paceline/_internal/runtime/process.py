@@ -1,4 +1,4 @@
-"""The one piece of state that all Accelerators share: this process's group and device."""
+"""This process's groups and device, which all its Accelerators share."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def destroy() -> None:
 
 
 def place() -> RankInfo:
-    """Where this process stands, without connecting."""
+    """This process's rank and the world size, without connecting."""
     return _current.place if _current is not None else _place_in_group()
 
 

@@ -1,4 +1,4 @@
-"""torch's profiler, with one trace per process."""
+"""torch's profiler, with one trace per rank."""
 
 from __future__ import annotations
 

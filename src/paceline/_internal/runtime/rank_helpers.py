@@ -1,4 +1,4 @@
-"""Helpers for code that only some processes run, shared by `Accelerator` and the state classes."""
+"""Helpers for code that only some ranks run, shared by `Accelerator` and the state classes."""
 
 from __future__ import annotations
 
@@ -35,26 +35,26 @@ class RankHelpers:
 
     @property
     def use_distributed(self) -> bool:
-        """Whether there is more than one process."""
+        """Whether there is more than one rank."""
         return self.num_processes > 1
 
     @property
     def is_main_process(self) -> bool:
-        """True on the first process of the job."""
+        """True on the first rank of the job."""
         return self.process_index == 0
 
     @property
     def is_local_main_process(self) -> bool:
-        """True on the first process of each machine."""
+        """True on the first rank of each node."""
         return self.local_process_index == 0
 
     @property
     def is_last_process(self) -> bool:
-        """True on the last process of the job."""
+        """True on the last rank of the job."""
         return self.process_index == self.num_processes - 1
 
     def wait_for_everyone(self) -> None:
-        """Return when every process has called this."""
+        """Return when every rank has called this."""
         if self.use_distributed:
             world.wait_for_everyone()
 
@@ -73,7 +73,7 @@ class RankHelpers:
         return self._in_two_turns(self.is_main_process)
 
     def local_main_process_first(self) -> AbstractContextManager[None]:
-        """Run a block on each machine's first process, and on the others when those have finished."""
+        """Run a block on each node's first rank, and on the others when those have finished."""
         return self._in_two_turns(self.is_local_main_process)
 
     def on_main_process(self, function: Function | None = None) -> Function:
@@ -101,25 +101,25 @@ class RankHelpers:
         return _only_if(self.is_last_process, function)
 
     def on_process(self, function: Function | None = None, process_index: int | None = None) -> Function:
-        """Decorate a function so that it runs on one rank. A job of one process always runs it.
+        """Decorate a function so that it runs on one rank. A job of one rank always runs it.
 
         Args:
             function: The function to decorate.
             process_index: The rank that runs it.
         """
         if process_index is None:
-            raise SettingError("on_process needs to know the process. Write on_process(process_index=...).")
+            raise SettingError("on_process needs to know the rank. Write on_process(process_index=...).")
         return _only_if(not self.use_distributed or self.process_index == process_index, function)
 
     def on_local_process(self, function: Function | None = None, local_process_index: int | None = None) -> Function:
-        """Decorate a function so that it runs on one rank of each node. A job of one process always runs it.
+        """Decorate a function so that it runs on one rank of each node. A job of one rank always runs it.
 
         Args:
             function: The function to decorate.
             local_process_index: The local rank that runs it.
         """
         if local_process_index is None:
-            raise SettingError("on_local_process needs to know the process. Pass local_process_index=...")
+            raise SettingError("on_local_process needs to know the rank. Pass local_process_index=...")
         return _only_if(not self.use_distributed or self.local_process_index == local_process_index, function)
 
     @contextmanager

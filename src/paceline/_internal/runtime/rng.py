@@ -132,7 +132,7 @@ def synchronize(group: Group, rng_type: RNGType | str, generator: torch.Generato
         module.set_rng_state(group.broadcast_object(module.get_rng_state()))
     else:
         choices = ", ".join(filter(None, ("torch", "generator", accelerator_type())))
-        raise SettingError(f"rng_type is {kind!r}, but this machine has only these generators: {choices}.")
+        raise SettingError(f"rng_type is {kind!r}, but this node has only these generators: {choices}.")
 
 
 def synchronize_rng_state(rng_type: RNGType | str, generator: torch.Generator | None = None) -> None:

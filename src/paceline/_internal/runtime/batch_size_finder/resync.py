@@ -22,7 +22,7 @@ _COMPARING = "find_executable_batch_size, to compare the steps taken"
 
 
 class OptimizerSteps:
-    """An optimizer that outlives an attempt must have taken the same steps on every process, or the replicas drift."""
+    """An optimizer that outlives an attempt must have taken the same steps on every rank, or the replicas drift."""
 
     def __init__(self) -> None:
         self._count, self._is_mid_step = 0, False

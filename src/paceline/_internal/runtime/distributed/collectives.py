@@ -25,7 +25,7 @@ _REDUCIBLE = (
 
 
 class TensorLayout(NamedTuple):
-    """What the other processes are told of a tensor. A small one on the CPU is enclosed, which spares a round trip."""
+    """What the other ranks are told of a tensor. A small one on the CPU is enclosed, which spares a round trip."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -34,18 +34,18 @@ class TensorLayout(NamedTuple):
 
 
 class BatchMark(NamedTuple):
-    """Which batch of which loader a process is working on."""
+    """Which batch of which loader a rank is working on."""
 
     loader: int
     number: int
 
 
 def exchange_at(group: Group, operation: str, batch: BatchMark | None, item: Any) -> list[Any]:
-    """An exchange that notices when a process has skipped a call, and would mix the results of different batches."""
+    """An `all_gather_object` that notices when a rank has skipped a call, and would mix different batches."""
     marks, items = zip(*group.all_gather_object(operation, (batch, item)), strict=True)
     if None not in marks and len({mark.loader for mark in marks}) == 1 and len(set(marks)) > 1:
         places = describe_by_rank([f"batch {mark.number} of the loader" for mark in marks])
-        raise CollectiveError(f"{operation} would mix {places}. Every process must call it for the same batches.")
+        raise CollectiveError(f"{operation} would mix {places}. Every rank must call it for the same batches.")
     return list(items)
 
 
@@ -58,7 +58,7 @@ def layout_of(tensor: torch.Tensor, enclose: bool = False) -> TensorLayout:
 
 
 def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: bool = True) -> Any:
-    """Join each tensor along its first dimension, whose length may differ between processes."""
+    """Join each tensor along its first dimension, whose length may differ between ranks."""
     if group.size == 1:
         return data
     data = recursively_apply(lambda tensor: torch.atleast_1d(tensor)[: None if contribute else 0], data)
@@ -72,7 +72,7 @@ def gather(group: Group, data: Any, batch: BatchMark | None = None, contribute: 
 
 
 def gather_rows(group: Group, tensor: torch.Tensor, layouts: list[TensorLayout]) -> torch.Tensor:
-    """Join one tensor, given what every process holds."""
+    """Join one tensor, given what every rank holds."""
     # An empty tensor often has a default dtype and device and no trailing dimensions, so it has no say.
     filled = [layout for layout in layouts if layout.shape[0]]
     forms = {(layout.shape[1:], layout.dtype) for layout in filled or layouts[:1]}
@@ -104,7 +104,7 @@ def gather_rows(group: Group, tensor: torch.Tensor, layouts: list[TensorLayout])
 
 
 def gather_object(group: Group, item: Any, contribute: bool = True) -> Any:
-    """Join the processes' lists. Anything else gives a list with one entry per process."""
+    """Join the ranks' lists. Anything else gives a list with one entry per rank."""
     if group.size == 1:
         return item if isinstance(item, (list, tuple)) else [item]
     parts = [part for box in group.all_gather_object("gather_object", [item] * contribute) for part in box]
@@ -194,14 +194,14 @@ def _goes_via_device(group: Group, tensor: torch.Tensor) -> bool:
 def _all_gather_layouts(
     group: Group, operation: str, data: Any, batch: BatchMark | None = None, enclose: bool = False
 ) -> list[list[TensorLayout]]:
-    """For each tensor of `data`, its layout on every process."""
+    """For each tensor of `data`, its layout on every rank."""
     own = [layout_of(tensor, enclose) for tensor in tensors_in(data)]
     notes = exchange_at(group, operation, batch, (_outline(data), own))
     outlines = [outline for outline, _ in notes]
     if len(set(outlines)) > 1:
         raise CollectiveError(
             f"{operation} got different structures: {describe_by_rank(outlines)}. "
-            "Pass the same keys, in the same order, on every process."
+            "Pass the same keys, in the same order, on every rank."
         )
     return [list(column) for column in zip(*(layouts for _, layouts in notes), strict=True)]
 
@@ -224,7 +224,7 @@ def _check_equal_when_debugging(group: Group, operation: str, data: Any) -> None
 
 def _check_rank(group: Group, source: int) -> None:
     if not 0 <= source < group.size:
-        raise SettingError(f"from_process is {source}, but the processes are numbered 0 to {group.size - 1}.")
+        raise SettingError(f"from_process is {source}, but the ranks are numbered 0 to {group.size - 1}.")
 
 
 def _describe(layouts: list[TensorLayout]) -> str:

@@ -86,29 +86,29 @@ def _choose_gloo_interface(store: Any, main_host: str, size: int) -> None:
 
 
 def _watch_through(store: TCPStore, prefix: str, found: RankInfo, device: torch.device) -> None:
-    keeper = None if _launcher_keeps_store() else 0
-    may_be_stale = keeper is None and not _is_one_machine(found) and FRESH_STORE_VARIABLE not in os.environ
-    start_watchdog(found, device, store.host, store.port, prefix, keeper, may_be_stale)
+    store_rank = None if _launcher_keeps_store() else 0
+    may_be_stale = store_rank is None and not _is_one_node(found) and FRESH_STORE_VARIABLE not in os.environ
+    start_watchdog(found, device, store.host, store.port, prefix, store_rank, may_be_stale)
 
 
 def _wait_for_all(store: TCPStore, prefix: str, found: RankInfo, timeout: timedelta) -> str:
     """Returns a prefix under which no earlier process has written."""
-    roll = StartupBarrier(PrefixStore(f"{prefix}/roll", store), found)
+    barrier = StartupBarrier(PrefixStore(f"{prefix}/roll", store), found)
     while True:
         # Asked first: a rank that exits after taking part has seen the call complete.
         gone = [rank for rank in exited_ranks(store) if rank < found.size]
-        if roll.is_complete():
-            return f"{prefix}/{roll.name}"
+        if barrier.is_complete():
+            return f"{prefix}/{barrier.name}"
         if gone:
             raise CollectiveError(
-                f"{exit_headline(gone)} Every process must make its Accelerator or PartialState before it exits."
+                f"{exit_headline(gone)} Every rank must make its Accelerator or PartialState before it exits."
             )
-        if roll.seconds > timeout.total_seconds():
+        if barrier.seconds > timeout.total_seconds():
             raise CollectiveError(
-                f"Not all {found.size} processes have started in {timeout.total_seconds():g} s. Check that each "
+                f"Not all {found.size} ranks have started in {timeout.total_seconds():g} s. Check that each "
                 "reaches its Accelerator, or allow more time with InitProcessGroupKwargs(timeout=...)."
             )
-        time.sleep(roll.pause)
+        time.sleep(barrier.pause)
 
 
 def _choose_backend(device: torch.device, backend: str | None) -> str:
@@ -127,7 +127,7 @@ def _open_store(found: RankInfo, timeout: timedelta) -> TCPStore:
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "").strip()
     if not host or not port.isdigit():
         raise SettingError(
-            f"This is one of {found.size} processes, but MASTER_ADDR and MASTER_PORT do not say where to meet. "
+            f"This is one of {found.size} processes, but MASTER_ADDR and MASTER_PORT do not say where the store is. "
             "Start the script with `paceline launch` or `torchrun`, or set both."
         )
     if found.rank != 0 or _launcher_keeps_store():
@@ -156,14 +156,14 @@ def _launcher_keeps_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _is_one_machine(found: RankInfo) -> bool:
+def _is_one_node(found: RankInfo) -> bool:
     return os.environ.get("LOCAL_WORLD_SIZE") == str(found.size)
 
 
 def _attempt(found: RankInfo) -> str:
     """torchrun keeps its store over restarts, with the addresses of dead processes in it.
 
-    Its count of restarts can differ between machines, so it helps on one machine only.
+    Its count of restarts can differ between nodes, so it helps on one node only.
     """
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if _is_one_machine(found) else ""
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if _is_one_node(found) else ""
     return f"paceline/{restarts}"

@@ -1,4 +1,4 @@
-"""The processes, laid out on named axes."""
+"""The ranks, laid out on named axes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from paceline._internal.runtime.process import DistributedContext
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-# The busiest axis comes last, so that its processes are neighbours on one machine.
+# The busiest axis comes last, so that its ranks are neighbours on one node.
 AXES = ("dp_replicate", "dp_shard", "cp", "sp", "tp")
 _JOINED_AXES = {
     "dp": ("dp_replicate", "dp_shard"),
@@ -29,7 +29,7 @@ _JOINED_AXES = {
 
 
 def connected(joined: DistributedContext) -> DistributedContext:
-    """The process, with a torch process group even if it is alone. FSDP and DeepSpeed need one."""
+    """The context, with a torch process group even if it is alone. FSDP and DeepSpeed need one."""
     if joined.world.device_group is not None:
         return joined
     if joined.device.type == "mps" or not dist.is_available():
@@ -43,7 +43,7 @@ def connected(joined: DistributedContext) -> DistributedContext:
 
 
 class Mesh:
-    """One `DeviceMesh`, with the groups that Paceline itself talks over. Every process must build it.
+    """One `DeviceMesh`, with the groups that Paceline itself talks over. Every rank must build it.
 
     Attributes:
         device_mesh: Has `dp_shard`, every axis longer than 1, and the joined axes `dp`, `dp_shard_cp` and `dp_cp`.
@@ -69,7 +69,7 @@ class Mesh:
         return self._views[axis]
 
     def group(self, axis: str) -> Group:
-        """This process's neighbours along `dp`, `dp_cp`, `cp` or `tp`."""
+        """This rank's neighbours along `dp`, `dp_cp`, `cp` or `tp`."""
         return self._groups[axis]
 
     def rank(self, axis: str) -> int:

@@ -1,4 +1,4 @@
-"""The roll call with which processes start, and the list of those that a launcher has seen exit."""
+"""The barrier at which ranks start, and the list of those that a launcher has seen exit."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _EXITS = "paceline/exited"
 class StartupBarrier:
     """Gives the processes that are alive now a name that no earlier ones have had in this store.
 
-    torchrun keeps its store over restarts, and its count of restarts can differ between machines.
+    torchrun keeps its store over restarts, and its count of restarts can differ between nodes.
     """
 
     def __init__(self, store: Any, place: RankInfo) -> None:

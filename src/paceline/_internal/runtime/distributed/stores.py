@@ -1,4 +1,4 @@
-"""The key-value stores at which processes meet."""
+"""The key-value stores of a job's rendezvous."""
 
 from __future__ import annotations
 

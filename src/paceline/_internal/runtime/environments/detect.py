@@ -1,4 +1,4 @@
-"""This process's place in the job, read from whatever started it."""
+"""This process's rank and the world size, read from whatever started it."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ class Task:
     """One of the several processes that `srun` or `mpirun` has started.
 
     Attributes:
-        is_alone: Every machine has exactly one task.
-        address: The first task's machine, if the starter tells.
+        is_alone: Every node has exactly one task.
+        address: The first task's node, if the starter tells.
         port: The same for all tasks, and unlikely to be another job's.
     """
 
@@ -52,7 +52,7 @@ class Task:
         """What torchrun would have set. Libraries read these."""
         if self.address is None:
             raise SettingError(
-                f"{self.starter} does not say which machine has rank 0. Give every process MASTER_ADDR, as in "
+                f"{self.starter} does not say which node has rank 0. Give every process MASTER_ADDR, as in "
                 "`mpirun -x MASTER_ADDR=first-host` or `mpiexec -genv MASTER_ADDR first-host`."
             )
         numbers = {"WORLD_SIZE": self.size, "RANK": self.rank, "MASTER_PORT": self.port}
@@ -109,12 +109,12 @@ def _mpi_task() -> Task | None:
         size, rank, local_rank, local_size = map(_variable, names)
         if size is None or rank is None or local_rank is None or local_size is None:
             continue
-        # Open MPI 4 names the machine of mpirun itself, which gets the first rank if it takes part.
+        # Open MPI 4 names the node of mpirun itself, which gets the first rank if it takes part.
         starter = re.search(r"tcp://([\d.]+)", os.environ.get("OMPI_MCA_orte_hnp_uri", ""))  # noqa: SIM112
         hosts = first_slurm_host(os.environ.get("SLURM_JOB_NODELIST", ""))
         address = LOOPBACK if local_size == size else hosts or (starter[1] if starter else None)
         identity = [os.environ.get(name) for name in ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID")]
-        return Task("mpirun", size, rank, local_rank, local_size, local_size == 1, *_meeting_point(address, identity))
+        return Task("mpirun", size, rank, local_rank, local_size, local_size == 1, *_store_address(address, identity))
     return None
 
 
@@ -122,26 +122,26 @@ def _slurm_task() -> Task | None:
     names = ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_NODES", "SLURM_STEP_ID")
     if not all(os.environ.get(name, "").isdigit() for name in names) or "SLURM_PTY_PORT" in os.environ:
         return None  # Under `srun --pty` the other tasks are idle shells.
-    size, rank, local_rank, machines, step = (int(os.environ[name]) for name in names)
+    size, rank, local_rank, nodes, step = (int(os.environ[name]) for name in names)
     if step >= _FIRST_SPECIAL_SLURM_STEP:
         return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
-    machine = _variable("SLURM_NODEID") or 0
-    local_size = counts[machine] if machine < len(counts) else -(-size // machines)
-    address = LOOPBACK if machines == 1 else first_slurm_host(os.environ.get("SLURM_STEP_NODELIST", "")) or None
-    meeting_point = _meeting_point(address, [os.environ.get("SLURM_JOB_ID"), step])
-    return Task("srun", size, rank, local_rank, local_size, size == machines, *meeting_point)
+    node = _variable("SLURM_NODEID") or 0
+    local_size = counts[node] if node < len(counts) else -(-size // nodes)
+    address = LOOPBACK if nodes == 1 else first_slurm_host(os.environ.get("SLURM_STEP_NODELIST", "")) or None
+    store_address = _store_address(address, [os.environ.get("SLURM_JOB_ID"), step])
+    return Task("srun", size, rank, local_rank, local_size, size == nodes, *store_address)
 
 
 def _sagemaker_task() -> Task | None:
     if (found := sagemaker.instances()) is None:
         return None
     hosts, rank = found
-    return Task("SageMaker", len(hosts), rank, 0, 1, True, *_meeting_point(hosts[0], hosts))
+    return Task("SageMaker", len(hosts), rank, 0, 1, True, *_store_address(hosts[0], hosts))
 
 
-def _meeting_point(address: str | None, identity: object) -> tuple[str | None, int]:
+def _store_address(address: str | None, identity: object) -> tuple[str | None, int]:
     port = 20000 + zlib.crc32(repr(identity).encode()) % 9000  # Below the ports that the system hands out.
     return os.environ.get("MASTER_ADDR") or address, _variable("MASTER_PORT") or port
 

@@ -1,4 +1,4 @@
-"""What kind of XLA machine this is. Nothing here starts the runtime, which would claim the chips."""
+"""What kind of XLA node this is. Nothing here starts the runtime, which would claim the chips."""
 
 from __future__ import annotations
 
@@ -38,9 +38,7 @@ def runtime_kind(reason: object) -> str:
     kind = os.environ.get("PJRT_DEVICE") or ("TPU" if has_tpu() else None)
     load()
     if kind is None:
-        raise SettingError(
-            f"{reason} needs a TPU, and this machine has none. Set PJRT_DEVICE=CPU to try XLA on the CPU."
-        )
+        raise SettingError(f"{reason} needs a TPU, and this node has none. Set PJRT_DEVICE=CPU to try XLA on the CPU.")
     if kind not in ("TPU", "CPU"):
         raise UnsupportedError(f"PJRT_DEVICE is {kind}, but Paceline drives only XLA's TPU and CPU runtimes.")
     return kind

@@ -1,1 +1,1 @@
-"""The stall watch: when ranks wait for each other too long, it says where every one of them is."""
+"""The watchdog: when ranks wait for each other too long, it says where every one of them is."""

@@ -1,7 +1,7 @@
-"""What the stall watch costs a training step, on two CPU processes. Linux only.
+"""What the watchdog costs a training step, on two CPU processes. Linux only.
 
-Step times vary by more than the watch costs, so this also adds up the watch's own work: the CPU time of its threads,
-and the bookkeeping around each of Paceline's collectives. The second figure is the finer one.
+Step times vary by more than the watchdog costs, so this also adds up its own work: the CPU time of its threads, and
+the bookkeeping around each of Paceline's collectives. The second figure is the finer one.
 """
 
 import argparse
@@ -33,9 +33,9 @@ def make_step(accelerator):
     return step
 
 
-def cpu_time_of_watch():
+def cpu_time_of_watchdog():
     threads = [each for each in threading.enumerate() if each.name == "paceline-watchdog"]
-    assert len(threads) == 2, "The watch is not running."
+    assert len(threads) == 2, "The watchdog is not running."
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
 
 
@@ -54,9 +54,9 @@ def measure(arguments):
     for _ in range(arguments.rounds):
         stop_watchdog()
         times["off"] += [step() for _ in range(arguments.steps)]
-        init_process_group.watch_existing_group(process.place(), process.current().device)
+        init_process_group.adopt_group(process.place(), process.current().device)
         times["on"] += [step() for _ in range(arguments.steps)]
-        thread_seconds += cpu_time_of_watch()
+        thread_seconds += cpu_time_of_watchdog()
         collectives += sum(operations[-1][0] for operations in collective_log.recent_operations().values())
     stop_watchdog()
 
@@ -67,7 +67,7 @@ def measure(arguments):
     bookkeeping = timeit.timeit(keep_books, number=100_000) / 100_000
     share = (thread_seconds + collectives * bookkeeping) / sum(times["on"])
     for state, each in times.items():
-        accelerator.print(f"Watch {state}: median step {1000 * statistics.median(each):.2f} ms, of {len(each)}")
+        accelerator.print(f"Watchdog {state}: median step {1000 * statistics.median(each):.2f} ms, of {len(each)}")
     accelerator.print(f"Its threads: {1000 * thread_seconds / sum(times['on']):.2f} ms of CPU time per second")
     accelerator.print(f"Its bookkeeping: {1e6 * bookkeeping:.1f} microseconds per collective")
     accelerator.print(f"Together: {share:.3%} of the step time")
