@@ -28,6 +28,7 @@ from paceline._internal.bigmodel.quantized_weights import (
 from paceline._internal.bigmodel.tensors import META, Slot, as_dtype, join, like, placed, slots, tied_groups
 from paceline._internal.core.errors import SettingError, UsageError
 from paceline._internal.core.torch_private.dtensor import is_dtensor
+from paceline._internal.core.torch_private.module import EXTRA_STATE_KEY
 from paceline._internal.runtime import process
 from paceline._internal.runtime.devices import CPU
 from paceline._internal.runtime.transfers import copy_into, copy_to, wait_for_uploads
@@ -124,8 +125,8 @@ class WeightsLoader:
                 advance(checkpoint.outlines[key].nbytes)
         wait_for_uploads()
         for name, module in self.model.named_modules():
-            if join(name, "_extra_state") in checkpoint:
-                module.set_extra_state(checkpoint[join(name, "_extra_state")])
+            if join(name, EXTRA_STATE_KEY) in checkpoint:
+                module.set_extra_state(checkpoint[join(name, EXTRA_STATE_KEY)])
         return index
 
     def _match(self, checkpoint: Checkpoint) -> list[tuple[str, list[Slot]]]:
@@ -136,7 +137,7 @@ class WeightsLoader:
         base = f"{getattr(self.model, 'base_model_prefix', '')}."
         prefix = "" if any(key.startswith(base) for key in saved) else base
         matches, missing = [], []
-        used = {join(name, "_extra_state") for name, _ in self.model.named_modules()}
+        used = {join(name, EXTRA_STATE_KEY) for name, _ in self.model.named_modules()}
         for group in groups:
             keys = [slot.name if slot.name in saved else slot.name.removeprefix(prefix) for slot in group]
             keys = [key for key, slot in zip(keys, group, strict=True) if key in saved and slot.is_persistent]

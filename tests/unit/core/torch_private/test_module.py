@@ -59,6 +59,14 @@ def test_a_function_is_applied_to_parameters_and_buffers():
     assert model.weight.dtype == model.running_mean.dtype == torch.float64
 
 
+def test_extra_state_has_its_key():
+    class Counting(nn.Module):
+        def get_extra_state(self):
+            return 3
+
+    assert Counting().state_dict() == {private.EXTRA_STATE_KEY: 3}
+
+
 def test_kinds_of_module_are_told_apart():
     class Custom(nn.Linear):
         def _load_from_state_dict(self, *args):

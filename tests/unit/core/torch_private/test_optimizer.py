@@ -40,6 +40,13 @@ def test_a_scheduler_marks_its_wrapper_and_reads_the_call():
         scheduler.step()
 
 
+def test_a_chain_of_schedulers_has_lists_of_its_own():
+    _, optimizer = adam()
+    parts = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for _ in range(2)]
+    chain = torch.optim.lr_scheduler.SequentialLR(optimizer, parts, [3])
+    assert [getattr(chain, name) for name in private.SCHEDULER_CHAIN] == [parts, [3]]
+
+
 def test_the_scaler_keeps_flags_and_trusts_a_fused_optimizer():
     (weight, optimizer), scaler = adam(fused=True), torch.amp.GradScaler("cpu")
     assert getattr(optimizer, private.SKIPS_OVERFLOW)

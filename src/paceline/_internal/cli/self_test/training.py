@@ -20,6 +20,7 @@ from paceline._internal.core.kwargs_handlers import ProjectConfiguration
 from paceline._internal.core.settings import all_settings, platforms
 from paceline._internal.core.settings.training import CPU, TORCH_DEVICE
 from paceline._internal.core.torch_private.dtensor import is_dtensor
+from paceline._internal.core.transformers_private.model import declare_structure
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
 
 _WIDTH = _BATCH = 16  # FP8 needs multiples of 16.
@@ -106,7 +107,7 @@ def _model(seed: int) -> nn.Module:
     torch.manual_seed(seed)
     first, middle, last = (nn.Linear(_WIDTH, _WIDTH) for _ in range(3))  # FP8 leaves out the first and the last.
     model = nn.Sequential(first, nn.Tanh(), middle, last)
-    vars(model).update(_no_split_modules=["Linear"], _tp_plan={"0": "colwise", "2": "rowwise"})  # As in transformers.
+    declare_structure(model, no_split=["Linear"], plan={"0": "colwise", "2": "rowwise"})
     return model
 
 

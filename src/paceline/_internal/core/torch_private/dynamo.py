@@ -11,6 +11,10 @@ from torch import nn
 COMPILED_CHILD = "_orig_mod"
 
 
+def is_dynamo_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def is_optimized_module(module: object) -> bool:
     """Importing dynamo is slow, and no instance can exist before something has imported it."""
     kind = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 SUBMODULES_ATTRIBUTE = "_modules"
 CALL_FRAME_NAME = "_wrapped_call_impl"
+# Ends the key under which a state dict has the result of `get_extra_state`.
+EXTRA_STATE_KEY = "_extra_state"
 # The methods in which `to`, `state_dict` and `load_state_dict` read a module's tables.
 TENSOR_MANAGING_METHODS = ("_apply", "_save_to_state_dict", "_load_from_state_dict")
 

@@ -14,6 +14,8 @@ SCHEDULER_MARK = "_wrapped_by_lr_sched"
 STEP_CALLED = "_opt_called"
 # If this is true, `GradScaler.step` always calls the optimizer, which must leave out an overflowed step itself.
 SKIPS_OVERFLOW = "_step_supports_amp_scaling"
+# The lists of a `SequentialLR` or a `ChainedScheduler` that have no entry for each parameter group.
+SCHEDULER_CHAIN = ("_schedulers", "_milestones")
 
 _MODULE = sys.modules[Optimizer.__module__]
 _HOOK_RUNNER = Optimizer.profile_hook_step(len).__code__

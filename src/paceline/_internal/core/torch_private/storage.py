@@ -1,4 +1,4 @@
-"""Who else holds a tensor's memory."""
+"""Who else holds a tensor's memory, and how a tensor is pickled."""
 
 from __future__ import annotations
 
@@ -7,6 +7,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+# The functions that a plain pickle of a tensor calls, each as its module and its name.
+STORAGE_LOADER = ("torch.storage", "_load_from_bytes")
+TENSOR_BUILDER = ("torch._utils", "_rebuild_tensor_v2")
 
 # The tensor that a view was taken from, or None for a tensor that is not a view.
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")

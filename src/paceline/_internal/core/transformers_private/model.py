@@ -16,6 +16,11 @@ def tp_plan(model: object) -> Mapping[str, Any]:
     return vars(model).get("_tp_plan") or getattr(type(model), "_tp_plan", None) or {}
 
 
+def declare_structure(model: object, no_split: Collection[str], plan: Mapping[str, Any]) -> None:
+    """Make any other model answer the two questions above as a transformers model does."""
+    vars(model).update(_no_split_modules=no_split, _tp_plan=plan)
+
+
 def tied_weights_keys(model: object) -> Collection[str]:
     """The names of the weights that are aliases of another one, and so are left out of the model's files."""
     return getattr(model, "all_tied_weights_keys", None) or getattr(model, "_tied_weights_keys", None) or ()

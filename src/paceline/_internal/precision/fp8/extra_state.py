@@ -21,6 +21,7 @@ from torch import nn
 
 from paceline._internal.core.environment import patch_environment
 from paceline._internal.core.errors import UnsupportedError
+from paceline._internal.core.torch_private.storage import STORAGE_LOADER, TENSOR_BUILDER
 
 _PACKAGE = "transformer_engine"
 _RECIPES = f"{_PACKAGE}.common.recipe"
@@ -62,12 +63,12 @@ class _RecipeUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         replacements = {
             ("collections", "OrderedDict"): collections.OrderedDict,
-            ("torch.storage", "_load_from_bytes"): _storage_from_bytes,
+            STORAGE_LOADER: _storage_from_bytes,
             ("builtins", "getattr"): _member_of,
         }
         if (module, name) in replacements:
             return replacements[module, name]
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+        if (module, name) == TENSOR_BUILDER:
             return super().find_class(module, name)
         found = vars(sys.modules[module]).get(name) if module == _RECIPES and module in sys.modules else None
         if isinstance(found, type) and found.__module__ == _RECIPES:

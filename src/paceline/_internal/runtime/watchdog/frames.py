@@ -12,10 +12,11 @@ from types import FrameType
 import torch
 
 from paceline._internal.core.paths import PACKAGE_FOLDER
+from paceline._internal.core.torch_private.module import CALL_FRAME_NAME
 
 _FRAMEWORKS = tuple(f"{folder}{os.sep}" for folder in (PACKAGE_FOLDER, Path(torch.__file__).parent))
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
-_WRAPPERS = ("_wrapped_call_impl", "wrapper", "decorate_context")
+_WRAPPERS = (CALL_FRAME_NAME, "wrapper", "decorate_context")
 _WAIT_CALL = re.compile(r"(?<!\bos)\.wait\(")
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import SettingError, UnsupportedError, UsageError
+from paceline._internal.core.torch_private.optimizer import SCHEDULER_CHAIN
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
 from paceline._internal.precision.policy import Precision
@@ -272,5 +273,5 @@ def _reached_by(loss: torch.Tensor, trainings: list[_Training]) -> list[_Trainin
 def _drop_empty_groups(scheduler: Any, is_empty: list[bool]) -> None:
     """DeepSpeed removes an optimizer's empty groups, and a scheduler has a list entry for each."""
     for name, value in vars(scheduler).items() if any(is_empty) else ():
-        if isinstance(value, list) and len(value) == len(is_empty) and name not in ("_schedulers", "_milestones"):
+        if isinstance(value, list) and len(value) == len(is_empty) and name not in SCHEDULER_CHAIN:
             setattr(scheduler, name, [each for each, drops in zip(value, is_empty, strict=True) if not drops])

@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from paceline._internal.core.torch_private.module import EXTRA_STATE_KEY
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
-
-_EXTRA_STATE = "_extra_state"
 
 
 def bare(model: nn.Module) -> nn.Module:
@@ -33,12 +32,12 @@ def live_tensors(model: nn.Module) -> dict[str, Any]:
 
 def is_extra_state(name: str) -> bool:
     """Whether the entry comes from `get_extra_state`. Even a tensor there is a new copy each time, of any shape."""
-    return name.rpartition(".")[2] == _EXTRA_STATE
+    return name.rpartition(".")[2] == EXTRA_STATE_KEY
 
 
 def set_extra_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     """Give each module the extra state that `state` has for it."""
-    modules = {f"{path}.{_EXTRA_STATE}".lstrip("."): each for path, each in bare(model).named_modules()}
+    modules = {f"{path}.{EXTRA_STATE_KEY}".lstrip("."): each for path, each in bare(model).named_modules()}
     for name, module in without_compile_prefix(modules).items():
         if name in state:
             module.set_extra_state(state[name])
