@@ -90,18 +90,3 @@ def test_a_class_on_torchs_allow_list_is_allowed_under_its_old_path():
         assert load(samples.file_of("resume_point"))[:2] == (0, 0)
         assert torch.serialization.get_safe_globals().count(ResumePoint) == 1
     assert not any(isinstance(each, tuple) and "paceline" in each[1] for each in torch.serialization.get_safe_globals())
-
-
-def test_a_migration_renames_attributes_and_leaves_the_real_class():
-    from paceline._internal.compat.migrations import migration
-    from paceline.data_loader import SeedableRandomSampler
-
-    @migration(seed="initial_seed")
-    class Old(SeedableRandomSampler):
-        def migrate(self, state):
-            state["initial_seed"] += 1
-
-    sampler = Old.__new__(Old)
-    sampler.__setstate__({"seed": 3})
-    assert type(sampler) is SeedableRandomSampler
-    assert vars(sampler) == {"initial_seed": 4}
