@@ -109,6 +109,7 @@ class LibraryTracker(GeneralTracker):
     requires_logging_directory = False
     module: str
     package: str
+    _close_method = "finish"
 
     def __init__(self, run_name: str | None, **kwargs: Any) -> None:
         super().__init__()
@@ -145,7 +146,7 @@ class LibraryTracker(GeneralTracker):
         raise NotImplementedError
 
     def _close(self, run: Any) -> None:
-        run.finish()
+        getattr(run, self._close_method)()
 
     def _flat(self, values: Values, *kinds: type) -> Iterator[tuple[str, Any]]:
         """The numbers, and values of other `kinds`, with nested names joined by slashes."""

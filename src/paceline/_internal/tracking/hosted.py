@@ -114,15 +114,13 @@ class CometMLTracker(LibraryTracker):
     """
 
     name = module = package = "comet_ml"
+    _close_method = "end"
 
     def _open(self) -> Any:
         earlier = {"experiment_key": self.run_id} if self.run_id else {}
         experiment = self.library.start(**{"project_name": self.run_name, **earlier, **self.init_kwargs})
         self.run_id = experiment.get_key()
         return experiment
-
-    def _close(self, run: Any) -> None:
-        run.end()
 
     @on_main_process
     def store_init_configuration(self, values: Values) -> None:

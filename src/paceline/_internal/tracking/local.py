@@ -32,6 +32,7 @@ class JSONLinesTracker(LibraryTracker):
     name = "jsonl"
     module = package = "json"
     requires_logging_directory = True
+    _close_method = "close"
 
     def __init__(self, run_name: str, logging_dir: Folder) -> None:
         super().__init__(run_name)
@@ -43,9 +44,6 @@ class JSONLinesTracker(LibraryTracker):
         if file.tell() and file.seek(-1, os.SEEK_END) >= 0 and file.read(1) != b"\n":
             file.write(b"\n")  # A crash has torn the last line. It must not spoil the next.
         return file
-
-    def _close(self, run: Any) -> None:
-        run.close()
 
     @on_main_process
     def store_init_configuration(self, values: Values) -> None:
@@ -81,6 +79,7 @@ class TensorBoardTracker(LibraryTracker):
 
     name = module = package = "tensorboard"
     requires_logging_directory = True
+    _close_method = "close"
 
     def __init__(self, run_name: str, logging_dir: Folder, **kwargs: Any) -> None:
         super().__init__(run_name, **kwargs)
@@ -95,9 +94,6 @@ class TensorBoardTracker(LibraryTracker):
         from torch.utils.tensorboard import SummaryWriter
 
         return SummaryWriter(self.logging_dir, **self.init_kwargs)
-
-    def _close(self, run: Any) -> None:
-        run.close()
 
     @on_main_process
     def store_init_configuration(self, values: Values) -> None:
@@ -239,6 +235,7 @@ class AimTracker(LibraryTracker):
 
     name = module = package = "aim"
     requires_logging_directory = True
+    _close_method = "close"
 
     def __init__(self, run_name: str, logging_dir: Folder | None = ".", **kwargs: Any) -> None:
         super().__init__(run_name, **kwargs)
@@ -249,9 +246,6 @@ class AimTracker(LibraryTracker):
         run = self.library.Run(**{"repo": self.logging_dir, **earlier, **self.init_kwargs})
         run.name, self.run_id = self.run_name, run.hash
         return run
-
-    def _close(self, run: Any) -> None:
-        run.close()
 
     @on_main_process
     def store_init_configuration(self, values: Values) -> None:
@@ -288,6 +282,7 @@ class DVCLiveTracker(LibraryTracker):
     """
 
     name = module = package = "dvclive"
+    _close_method = "end"
 
     def __init__(self, run_name: str | None = None, live: Any = None, **kwargs: Any) -> None:
         super().__init__(run_name, **kwargs)
@@ -301,9 +296,6 @@ class DVCLiveTracker(LibraryTracker):
         live = self._given or self.library.Live(**{"resume": self.run_id is not None, **self.init_kwargs})
         self.run_id = str(live.dir)
         return live
-
-    def _close(self, run: Any) -> None:
-        run.end()
 
     @on_main_process
     def store_init_configuration(self, values: Values) -> None:

@@ -6,10 +6,11 @@ import enum
 from collections.abc import Callable
 from typing import Any
 
+from paceline._internal.core.constants import FSDP_AUTO_WRAP_POLICY, FSDP_SHARDING_STRATEGY
 from paceline._internal.core.settings.parsers import boolean, choice, integer, text
 from paceline._internal.core.settings.setting import Setting
 
-STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
+STRATEGIES = tuple(FSDP_SHARDING_STRATEGY)
 RESHARDING_STRATEGIES = ("FULL_SHARD", "HYBRID_SHARD")
 
 
@@ -56,7 +57,7 @@ RESHARD_AFTER_FORWARD = _fsdp(
 OFFLOAD_PARAMS = _fsdp("offload_params", boolean, False, "Keep weights, gradients and optimizer state on the CPU.")
 AUTO_WRAP_POLICY = _fsdp(
     "auto_wrap_policy",
-    choice("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"),
+    choice(*FSDP_AUTO_WRAP_POLICY),
     None,
     "What is gathered at one time: TRANSFORMER_BASED_WRAP, SIZE_BASED_WRAP or NO_WRAP.",
 )
