@@ -96,7 +96,7 @@ def cloud(tmp_path, endpoint, monkeypatch, capsys):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(job_monitor, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(job_monitor, "_SECONDS_BETWEEN_POLLS", 0)
     cloud, make_client = Cloud(tmp_path, endpoint, capsys), Aws._client
     monkeypatch.setattr(Aws, "_client", lambda aws, service: cloud.listen(make_client(aws, service)))
     return cloud

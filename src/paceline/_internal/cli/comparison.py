@@ -79,6 +79,7 @@ def _relative_gap(start: Record, first: Record, second: Record, is_noise: Record
 
 def _cause(first: Record, second: Record, uses_global_batch: bool) -> str:
     sizes = len(first["samples"]), len(second["samples"])
+    lr_one, lr_two = first["learning_rates"], second["learning_rates"]
     if any(weight.isnan().any() for weight in first["weights"].values()):
         cause = "training diverged. The weights are NaN on 1 rank too."
     elif sizes[0] != sizes[1]:
@@ -86,13 +87,13 @@ def _cause(first: Record, second: Record, uses_global_batch: bool) -> str:
     elif first["samples"] != second["samples"]:
         fix = "Seed the dataset's own randomness." if uses_global_batch else _FIX
         cause = f"order. The step has other samples on 2 ranks, or they are augmented differently. {fix}"
-    elif not all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(first["rates"], second["rates"], strict=False)):
+    elif not all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(lr_one, lr_two, strict=False)):
         fix = (
             "Make it independent of the number of ranks."
             if uses_global_batch
             else 'Pass Accelerator(scheduler_unit="step").'
         )
-        cause = f"learning rate. It is {first['rates'][0]:g} on 1 rank, and {second['rates'][0]:g} on 2. {fix}"
+        cause = f"learning rate. It is {lr_one[0]:g} on 1 rank, and {lr_two[0]:g} on 2. {fix}"
     elif first["has_dropout"] and not uses_global_batch:
         cause = f"dropout, which draws other masks on 2 ranks. {_FIX}"
     elif first["has_batch_norm"] and not uses_global_batch:

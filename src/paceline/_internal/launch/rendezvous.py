@@ -225,9 +225,9 @@ class ClusterRendezvous(Rendezvous):
 
     def _serve(self) -> TCPStore | None:
         config = self._config
-        if config.is_host is False or (config.is_host is None and not network.is_this_machine(config.address)):
+        if config.is_host is False or (config.is_host is None and not network.is_this_node(config.address)):
             return None
-        if not network.is_this_machine(config.address):
+        if not network.is_this_node(config.address):
             self._job.tell(f"this is node 0, but {config.address} is not its address. Check --machine_rank.")
         try:
             return serve_store(config.address, config.port)

@@ -25,7 +25,7 @@ def own_address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def is_this_machine(host: str) -> bool:
+def is_this_node(host: str) -> bool:
     try:
         family, kind, _, _, target = min(socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM))
         with socket.socket(family, kind) as probe:

@@ -292,5 +292,5 @@ _IN_CODE = 4
 
 def _strength(resolved: Resolved[Any]) -> int:
     """The place of a value's source in the order: default, config file, environment, flag, code."""
-    ranks = {"set in code": _IN_CODE, "from the flag ": 3, "from the environment variable ": 2}
-    return next((rank for start, rank in ranks.items() if resolved.source.startswith(start)), int(resolved.is_given))
+    levels = {"set in code": _IN_CODE, "from the flag ": 3, "from the environment variable ": 2}
+    return next((each for start, each in levels.items() if resolved.source.startswith(start)), int(resolved.is_given))

@@ -30,7 +30,7 @@ MAX_RESTARTS = Setting("max_restarts", integer(0), 0, "How often to restart afte
 GRACE_PERIOD = Setting(
     "grace_period", number(0), 120.0, "Seconds that processes get to end after a signal. Default: 120.", _PROCESSES
 )
-MONITOR_INTERVAL = Setting("monitor_interval", number(0.001), 0.1, "Seconds between looks at processes.", _PROCESSES)
+MONITOR_INTERVAL = Setting("monitor_interval", number(0.001), 0.1, "Seconds between checks of workers.", _PROCESSES)
 
 NUM_PROCESSES: Setting[int | None] = Setting(
     "num_processes", integer(1), None, "How many, on all nodes together. Default: one per accelerator.", _HARDWARE

@@ -13,9 +13,9 @@ from paceline._internal.launch.sagemaker.options import Request
 from paceline._internal.launch.sagemaker.request import Submission, account_of, check_limits
 
 _SIGN_IN = "Run `aws configure` or `aws sso login`, or name a profile in the config file."
-_PASSING = ("Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded", "SlowDown")
-_CURES = {
-    **dict.fromkeys(_PASSING, "AWS is limiting this account's requests. Try again in a minute."),
+_THROTTLED = ("Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded", "SlowDown")
+_FIXES = {
+    **dict.fromkeys(_THROTTLED, "AWS is limiting this account's requests. Try again in a minute."),
     **dict.fromkeys(("ExpiredToken", "ExpiredTokenException", "UnrecognizedClientException"), _SIGN_IN),
     **dict.fromkeys(("InvalidClientTokenId", "InvalidAccessKeyId", "SignatureDoesNotMatch"), _SIGN_IN),
     **dict.fromkeys(("AccessDenied", "AccessDeniedException", "403"), "Ask for that permission for your AWS user."),
@@ -30,12 +30,12 @@ class ServiceError(PacelineError, RuntimeError):
 
     Attributes:
         code: AWS's name for the error, if it answered.
-        may_pass: The same request may well succeed later.
+        is_transient: The same request may well succeed later.
     """
 
-    def __init__(self, message: str, code: str = "", may_pass: bool = False) -> None:
+    def __init__(self, message: str, code: str = "", is_transient: bool = False) -> None:
         super().__init__(message)
-        self.code, self.may_pass = code, may_pass
+        self.code, self.is_transient = code, is_transient
 
 
 @contextmanager
@@ -46,15 +46,15 @@ def attempt(action: str) -> Iterator[None]:
         yield
     except exceptions.ClientError as error:
         code, message = (str(error.response.get("Error", {}).get(key, "")) for key in ("Code", "Message"))
-        may_pass = code in _PASSING or error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
-        text = f"Cannot {action}: {message.rstrip('.')} ({code}). {_CURES.get(code, '')}"
-        raise ServiceError(text.rstrip(), code, may_pass) from None
+        is_transient = code in _THROTTLED or error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
+        text = f"Cannot {action}: {message.rstrip('.')} ({code}). {_FIXES.get(code, '')}"
+        raise ServiceError(text.rstrip(), code, is_transient) from None
     except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
         raise ServiceError(f"There are no AWS credentials to {action} with ({error}). {_SIGN_IN}") from None
     except exceptions.ParamValidationError as error:
         raise SettingError(f"Cannot {action}: {error}") from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-        raise ServiceError(f"Cannot {action}: {error}. Check the network and the region.", may_pass=True) from None
+        raise ServiceError(f"Cannot {action}: {error}. Check the network and the region.", is_transient=True) from None
     except exceptions.BotoCoreError as error:
         raise ServiceError(f"Cannot {action}: {str(error).rstrip('.')}. {_SIGN_IN}") from None
 
@@ -118,9 +118,9 @@ class Aws:
         except ServiceError as error:
             if error.code not in ("404", "NoSuchBucket"):
                 raise
-            place = {"CreateBucketConfiguration": {"LocationConstraint": self.region}}
+            location = {"CreateBucketConfiguration": {"LocationConstraint": self.region}}
             with attempt(f"create the bucket {bucket}"):
-                self.client("s3").create_bucket(Bucket=bucket, **({} if self.region == "us-east-1" else place))
+                self.client("s3").create_bucket(Bucket=bucket, **({} if self.region == "us-east-1" else location))
 
     def _client(self, service: str) -> Any:
         from botocore.config import Config

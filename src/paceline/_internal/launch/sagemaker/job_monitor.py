@@ -9,8 +9,8 @@ from typing import Any
 from paceline._internal.launch.sagemaker.client import Aws, ServiceError, attempt
 
 LOG_GROUP = "/aws/sagemaker/TrainingJobs"
-_SECONDS_BETWEEN_LOOKS = 5.0
-_FAILED_LOOKS_ALLOWED = 20
+_SECONDS_BETWEEN_POLLS = 5.0
+_FAILED_POLLS_ALLOWED = 20
 _ENDED = ("Completed", "Failed", "Stopped")
 
 
@@ -21,7 +21,7 @@ class Logs:
         self._aws, self._prefix, self._is_labelled = aws, f"{job_name}/", is_labelled
         self._tokens: dict[str, str] = {}
 
-    def show_news(self) -> None:
+    def print_new_lines(self) -> None:
         try:
             with attempt("read the job's log"):
                 pages = self._aws.client("logs").get_paginator("describe_log_streams")
@@ -60,25 +60,25 @@ def follow(aws: Aws, name: str, instances: int, tell: Callable[[str], None]) -> 
             failures = 0
         except ServiceError as error:
             failures += 1
-            if not error.may_pass or failures > _FAILED_LOOKS_ALLOWED:
+            if not error.is_transient or failures > _FAILED_POLLS_ALLOWED:
                 raise
             if failures == 1:
                 tell(f"{error} Still following the job.")
-            time.sleep(min(60, _SECONDS_BETWEEN_LOOKS * failures))
+            time.sleep(min(60, _SECONDS_BETWEEN_POLLS * failures))
             continue
         if (status := _status(job)) != shown:
             tell(shown := status)
         try:
             if logs is not None:
-                logs.show_news()
+                logs.print_new_lines()
         except ServiceError as error:
-            if has_ended or not error.may_pass:
+            if has_ended or not error.is_transient:
                 tell(f"{error} The rest of the log is in CloudWatch, in {LOG_GROUP}.")
                 logs = None
         if has_ended:
             return job
-        has_ended = job["TrainingJobStatus"] in _ENDED  # One more look: the last lines arrive late.
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        has_ended = job["TrainingJobStatus"] in _ENDED  # One more poll: the last lines arrive late.
+        time.sleep(_SECONDS_BETWEEN_POLLS)
 
 
 def _status(job: dict[str, Any]) -> str:

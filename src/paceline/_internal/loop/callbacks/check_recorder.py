@@ -76,7 +76,9 @@ class CheckRecorder(InternalCallback):
         self._write(
             {
                 "samples": sorted(samples),
-                "rates": [float(group.get("lr") or 0) for each in prepared.optimizers for group in each.param_groups],
+                "learning_rates": [
+                    float(group.get("lr") or 0) for each in prepared.optimizers for group in each.param_groups
+                ],
                 "has_dropout": any("Dropout" in type(each).__name__ and getattr(each, "p", 1) for each in training),
                 "has_batch_norm": any("BatchNorm" in type(each).__name__ for each in training),
             }
