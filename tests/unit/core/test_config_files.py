@@ -111,6 +111,7 @@ def test_encodings_and_white_space_make_no_difference(load, data):
         ),
         (f"```yaml\n{SAMPLE}```\n", "Line 1 has a Markdown fence"),
         ("// A comment: see below\n" + json.dumps(MEANT), "Line 1 has a // comment"),
+        ('{\n"debug": true, // A comment\n"use_cpu": true}', "Line 2 has a // comment"),
         (SAMPLE.replace(" ", "\u00a0"), "has a no-break space"),
         (SAMPLE.replace("  ", "\u00a0\u00a0"), "line 4: this has a no-break space"),
         ("debug: true\n\ufeffuse_cpu: true", "line 2: this has an invisible character"),
@@ -134,7 +135,7 @@ TEXTS = ["a\tb", "//server/share", "a\n//server/share\n```\nb", "\u201cq\u201d",
 
 @pytest.mark.parametrize("text", TEXTS, ids=ascii)
 def test_a_value_is_never_changed(load, tmp_path, text):
-    content = {"commands": [text], "additional_args": {"environment": {"Name": text}}}
+    content = {"commands": [text], "additional_args": {"environment": {"Name": text, text: "value"}}}
     assert load(json.dumps(content, ensure_ascii=False, indent="\t")) == content
     block = "".join(f"    {line}\n" for line in text.splitlines())
     assert load(f"commands:\n  - |-\n{block}") == {"commands": [text]}

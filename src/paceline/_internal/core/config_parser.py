@@ -87,7 +87,7 @@ def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> SettingError:
     cause = f"{error.problem}{start}. Check the indentation, the quotes and the space after each colon."
     if "\n\t" in text and "\n " in text:
         cause += " The file is indented with both tabs and spaces."
-    for pattern, fault in (_PASTED | {r"^[ \t]*//": "a // comment. Start a comment with #"}).items():
+    for pattern, fault in (_PASTED | {r"(^|[ \t,])//": "a // comment. Start a comment with #"}).items():
         if found := re.search(pattern, text, re.MULTILINE):
             cause += f" Line {len(text[: found.end()].splitlines())} has {fault}."
     return error_at(path, marks[-1].line + 1, cause)
@@ -148,10 +148,11 @@ class _Builder:
                         raise self._error(key_node, "only a section can be merged with <<.")
                     merged = self.build(part, depth + 1) | merged
                 continue
-            key = self._text(key_node).strip().lower().replace("-", "_")
+            spelling = self._text(key_node)
+            key = spelling.strip().lower().replace("-", "_")
             if key in entries:
                 raise self._error(key_node, f"{key} is already set on line {entries[key].line}. Keep one of them.")
-            entries[key] = Entry(key_node.start_mark.line + 1, self.build(value_node, depth + 1), key_node.value)
+            entries[key] = Entry(key_node.start_mark.line + 1, self.build(value_node, depth + 1), spelling)
         return merged | entries
 
     def _scalar(self, node: yaml.Node) -> Any:
