@@ -50,6 +50,12 @@ def test_the_timeout_reaches_every_group_and_a_mesh_starts_no_device_collective(
 
 
 @cases.on(2)
+def test_ddp_uses_the_devices_group_as_it_does_on_gpus():
+    model = Accelerator().prepare(torch.nn.Linear(1, 1))
+    assert model.process_group is dist.group.WORLD is not process.current().world.cpu_group
+
+
+@cases.on(2)
 def test_a_wait_may_last_longer_than_connecting_may():
     start_afresh()
     with pytest.MonkeyPatch.context() as patch:

@@ -153,7 +153,7 @@ class DDPStrategy(Strategy):
         wrapped = DistributedDataParallel(
             model,
             device_ids=list(devices) if len(devices) == 1 and not on_host else None,
-            process_group=group.cpu_group if on_host else group.device_group,
+            process_group=group.cpu_group if on_host and group.device.type != "cpu" else group.device_group,
             **arguments,
         )
         if chooses_views:
