@@ -34,7 +34,7 @@ def collective_counts() -> dict[str, int]:
     counts = {}
     for group, name in list(dist.distributed_c10d._world.pg_names.items()):
         with contextlib.suppress(RuntimeError):
-            counts[str(name)] = group._get_sequence_number_for_group()
+            counts[str(name)] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
 
 

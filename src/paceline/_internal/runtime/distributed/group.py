@@ -82,7 +82,7 @@ class Group:
         """This rank's entry of the first rank's `items`."""
         if self.size == 1 and items:
             return items[0]
-        box, messages = [b""], items and [pickling.dumps(each) for each in items]
+        box, messages = [b""], None if items is None else [pickling.dumps(each) for each in items]
         with self._entering("scatter_object"):
             dist.scatter_object_list(box, messages, group=self.cpu_group, group_src=0)
         received: T = pickling.loads(box[0], self.device)
