@@ -69,6 +69,7 @@ class AsyncDevice:
         self.is_eager, self.lock, self.host = is_eager, threading.RLock(), threading.current_thread()
         self.default, self.pools, self._local = Stream(self), {}, threading.local()
         self.host_waits, self.registered, self.copies, self.allocated, self.refuses = 0, {}, [], [], False
+        self.is_capturing = False
 
     def Stream(self, device=None, priority=0):
         pool = self.pools.setdefault(priority, deque(Stream(self) for _ in range(3)))
@@ -95,6 +96,9 @@ class AsyncDevice:
 
     def device(self, device):
         return contextlib.nullcontext()
+
+    def is_current_stream_capturing(self):
+        return self.is_capturing
 
     def set_device(self, device):
         pass

@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+import weakref
 
 import pytest
 import torch
@@ -77,6 +78,26 @@ def test_an_abandoned_upload_ends_before_its_memory_is_reused(device):
     assert memory.tolist() == [2] * 4
 
 
+@pytest.mark.parametrize("ending", [Upload.join, Upload.cancel])
+def test_no_thread_holds_device_memory_once_an_upload_has_ended(device, monkeypatch, ending):
+    """A pool's thread drops a task's arguments only after it has reported the result, which may be much later."""
+    link, kept = link_to(CPU), []
+    submit = link.workers.submit
+    monkeypatch.setattr(link.workers, "submit", lambda *task: kept.append(task) or submit(*task))
+    upload = Upload(link)
+    memory = weakref.ref(upload.add(torch.ones(1000), torch.float32).untyped_storage())
+    ending(upload)
+    del upload
+    device.synchronize()
+    assert kept and memory() is None
+
+
+def test_uploads_go_on_after_python_has_shut_its_thread_pools_down(device):
+    link_to(CPU).workers.shutdown()
+    source = torch.randn(500)
+    assert torch.equal(as_seen_by_a_kernel(device, copy_to(source, CPU, source.dtype)), source)
+
+
 def test_another_stream_can_join(device, monkeypatch):
     held, other, upload = [], device.Stream(priority=-1), Upload(link_to(CPU))
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: held.append(stream))
@@ -129,6 +150,16 @@ def test_pinned_memory_is_given_back_with_its_last_view_and_after_its_last_copy(
     assert device.registered and not finished
     del view
     assert finished == [True] and not device.registered and pinned_memory.remaining_budget() == total_ram() // 2
+
+
+def test_pinned_memory_that_is_dropped_during_a_capture_is_given_back_later(device):
+    source = torch.randn(100)
+    pinned_memory.pin_in_place([source], CPU)
+    device.is_capturing = True
+    del source
+    assert device.registered
+    device.is_capturing = False
+    assert pinned_memory.remaining_budget() == total_ram() // 2 and not device.registered
 
 
 def test_a_fraction_above_one_is_refused(monkeypatch):

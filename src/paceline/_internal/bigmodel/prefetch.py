@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -75,7 +76,8 @@ class ReadAhead:
         self._asked = set(steps)
         tensors = [tensor for step in new for tensor, _ in step.tensors if is_mapped(tensor)]
         if tensors:
-            self._worker.submit(_advise, tensors)
+            with contextlib.suppress(RuntimeError):  # The main thread has ended.
+                self._worker.submit(_advise, tensors)
 
 
 class Uploader:

@@ -10,7 +10,7 @@ import mmap
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,9 +23,20 @@ from paceline._internal.runtime.environments.detect import detect_local_size
 
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 _sizes: dict[int, int] = {}  # By address. It has no lock, because the garbage collector may change it at any time.
+_unused: list[_Block] = []
+
+
+class _Block(NamedTuple):
+    """Registered memory. It must stay mapped for as long as it is registered."""
+
+    memory: mmap.mmap
+    address: int
+    api: Any
+    device: torch.device
 
 
 def remaining_budget() -> int:
+    _unregister_unused()
     budget = int(PINNED_MEMORY_FRACTION.resolve().value * total_ram()) // detect_local_size()
     return max(0, budget - sum(_sizes.copy().values()))
 
@@ -41,12 +52,10 @@ def allocate(size: int, device: torch.device) -> torch.UntypedStorage | None:
         return None
     owner = np.frombuffer(memory, np.uint8)
     tensor = torch.from_numpy(owner).zero_()  # Several threads touch the pages here. The driver would use one.
-    # A failure leaves an error behind in its thread, which the next kernel launch there would report as its own.
-    with ThreadPoolExecutor(1, initializer=api.set_device, initargs=(device,)) as thread:
-        if int(thread.submit(api.cudart().cudaHostRegister, tensor.data_ptr(), size, _FOR_ALL_DEVICES).result()):
-            return None
+    if not _register(tensor, api, device):
+        return None
     _sizes[tensor.data_ptr()] = size
-    weakref.finalize(owner, _unregister, memory, tensor.data_ptr(), api, device, os.getpid()).atexit = False
+    weakref.finalize(owner, _release, _Block(memory, tensor.data_ptr(), api, device), os.getpid()).atexit = False
     return tensor.untyped_storage()
 
 
@@ -74,10 +83,29 @@ def _cuda_api(device: torch.device) -> Any:
     return torch.cuda if device.type == "cuda" else None
 
 
-def _unregister(memory: mmap.mmap, address: int, api: Any, device: torch.device, pid: int) -> None:
-    """`memory` is an argument so that it stays mapped until this returns."""
-    if os.getpid() == pid:
-        with api.device(device):
-            api.synchronize(device)  # torch's allocator does not know this memory, so it tracks no copy from it.
-            api.cudart().cudaHostUnregister(address)
-    _sizes.pop(address, None)
+def _register(tensor: Tensor, api: Any, device: torch.device) -> bool:
+    """A failure leaves an error behind in its thread, which the next kernel launch there would report as its own."""
+    arguments = tensor.data_ptr(), tensor.nbytes, _FOR_ALL_DEVICES
+    try:
+        with ThreadPoolExecutor(1, initializer=api.set_device, initargs=(device,)) as thread:
+            return not int(thread.submit(api.cudart().cudaHostRegister, *arguments).result())
+    except RuntimeError:  # Pools take no work once the main thread has ended.
+        return False
+
+
+def _release(block: _Block, pid: int) -> None:
+    if os.getpid() == pid:  # A forked child must not call CUDA.
+        _unused.append(block)
+        _unregister_unused()
+
+
+def _unregister_unused() -> None:
+    """The garbage collector may call this while a CUDA graph is captured, which a wait for the device would break."""
+    for block in _unused.copy():
+        api = block.api
+        with api.device(block.device):
+            # Only one caller gets the size, if there are several threads.
+            if not api.is_current_stream_capturing() and _sizes.pop(block.address, None):
+                api.synchronize(block.device)  # torch's allocator does not know this memory, and tracks no copy of it.
+                api.cudart().cudaHostUnregister(block.address)
+                _unused.remove(block)

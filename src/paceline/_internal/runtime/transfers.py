@@ -11,8 +11,8 @@ import functools
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -149,6 +149,9 @@ class Upload:
         self._targets: list[Tensor] = []
         self._copied: list[Any] = []
         self._tasks: list[Future[None]] = []
+        # A thread keeps a task's arguments for a while after the task is done or cancelled. They hold no device
+        # memory if the task takes its chunk from here.
+        self._chunks: deque[Callable[[], None]] = deque()
         self._snapshots: list[tuple[Tensor, Tensor]] = []
         self._is_awaited = False  # By the stream that allocates.
         self._link, self._stream = link, link.api.current_stream(link.device)
@@ -173,7 +176,11 @@ class Upload:
             length = -(-size // dtype.itemsize)
             chunks = (each.as_strided([each.numel()], [1]).split(length) for each in (target, source))
             for target_chunk, source_chunk in zip(*chunks, strict=True):
-                self._tasks.append(self._link.workers.submit(self._send, target_chunk, source_chunk, is_free))
+                self._chunks.append(functools.partial(self._send, target_chunk, source_chunk, is_free))
+                try:
+                    self._tasks.append(self._link.workers.submit(_call_next, self._chunks))
+                except RuntimeError:  # Pools take no work once the main thread has ended, though others may go on.
+                    _call_next(self._chunks)
 
     def add_snapshot(self, source: Tensor) -> Tensor:
         """The source is read before this returns. Snapshots leave together, at `flush` or `join`."""
@@ -201,8 +208,9 @@ class Upload:
                 target.record_stream(stream)
 
     def cancel(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        """Afterwards no thread reads a source or holds a target."""
+        wait([task for task in self._tasks if not task.cancel()])
+        self._chunks.clear()
 
     def __del__(self) -> None:
         """The targets' memory returns to the stream that allocated it, so that stream must not overtake the copies."""
@@ -230,7 +238,8 @@ class Download:
     def __init__(self, link: Link, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         stream = link.api.current_stream(link.device)
         for target, source in pairs:
-            target.copy_(source, non_blocking=True)
+            # torch would resolve these two on the host, before the values have arrived.
+            target.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
         self._link, self._copied = link, stream.record_event()
         for other in link.all_streams or ():
             other.wait_event(self._copied)
@@ -240,6 +249,10 @@ class Download:
     def wait(self) -> None:
         with self._link.api.device(self._link.device):  # The caller may be a new thread.
             self._copied.synchronize()
+
+
+def _call_next(calls: deque[Callable[[], None]]) -> None:
+    calls.popleft()()
 
 
 def _is_dense(tensor: Any) -> bool:
