@@ -1,16 +1,18 @@
 """A small Llama, split over two ranks in each way, against plain PyTorch on the CPU.
 
-Ring attention cannot use torch's plain attention kernel, so the sizes suit the fused ones. Those for fp32 need as many
-key heads as query heads, and pad their statistics to 32 positions, which is a quarter of a sequence here.
+Ring attention cannot use torch's plain attention kernel, so the sizes suit the fused ones. CUDA's for fp32 pads its
+statistics to 32 positions, which is a quarter of a sequence here.
 """
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from paceline import Accelerator, FullyShardedDataParallelPlugin
+from paceline._internal.strategies.fsdp import context_parallel
 from tests.support.devices import NOT_SIMULATED
 from tests.support.harness import Cases
 from tests.support.sharding import VOCABULARY, adamw, held, layout, llama, plain_training, train, zero
@@ -86,6 +88,21 @@ def test_tensor_parallelism():
 @cases.on(2)
 def test_context_parallelism():
     assert_trains_like_plain(layout(cp_size=2), 2, sequence_parts=2)
+
+
+@NOT_SIMULATED
+@cases.on(2)
+def test_context_parallelism_with_grouped_heads_in_fp32():
+    """The CPU takes the path of CUDA's kernel too."""
+    attention = torch.nn.functional.scaled_dot_product_attention
+    with mock.patch.object(context_parallel, "_needs_efficient_kernel", return_value=True):
+        accelerator, model, result = run(layout(cp_size=2), **GROUPED_HEADS)
+        for name in ("losses", "norms"):
+            assert result[name] == pytest.approx(expected(**GROUPED_HEADS)[name], rel=FP32_MARGIN)
+        tokens = torch.zeros(1, 96, dtype=torch.long, device=accelerator.device)
+        with pytest.raises(ValueError, match="multiple of 128"), accelerator.maybe_context_parallel([tokens], [1]):
+            model(input_ids=tokens)
+    assert torch.nn.functional.scaled_dot_product_attention is attention
 
 
 @NOT_SIMULATED

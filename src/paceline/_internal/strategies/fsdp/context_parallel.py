@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,6 +21,7 @@ from paceline._internal.runtime.distributed.mesh import Mesh
 
 _IGNORED_LABEL = -100
 _RING_KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+_EFFICIENT_KERNEL_BLOCK = 32  # CUDA's memory-efficient kernel pads its log-sum-exp to a multiple of this.
 
 
 @contextmanager
@@ -42,17 +43,51 @@ def split_sequences(
     prepare_ring_attention(method)
     with ExitStack() as stack:
         stack.enter_context(sdpa_kernel(_RING_KERNELS))
-        stack.enter_context(
-            context_parallel(
-                mesh["cp"],
-                buffers=[*dims_of, positions],
-                buffer_seq_dims=[*dims_of.values(), 0],
-                no_restore_buffers={*keep, positions},
-            )
+        ring = context_parallel(
+            mesh["cp"],
+            buffers=[*dims_of, positions],
+            buffer_seq_dims=[*dims_of.values(), 0],
+            no_restore_buffers={*keep, positions},
         )
+        ring.__enter__()
+        # It is not told of an exception, after which torch 2.9 would leave ring attention in place for good.
+        stack.callback(ring.__exit__, None, None, None)
+        ring_attention = nn.functional.scaled_dot_product_attention
+        nn.functional.scaled_dot_product_attention = functools.partial(_attend, ring_attention, group.size)
+        stack.callback(setattr, nn.functional, "scaled_dot_product_attention", ring_attention)
         for model in (found for each in models for found in _transformers_in(each)):
             _CausalModel(model, group, positions).hook_into(stack)
         yield
+
+
+def _attend(
+    ring_attention: Callable[..., torch.Tensor],
+    size: int,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> torch.Tensor:
+    """Meets the limits of the memory-efficient kernel, where torch cannot fall back on its math kernel."""
+    if _needs_efficient_kernel(query):
+        if query.shape[-2] % (2 * _EFFICIENT_KERNEL_BLOCK):
+            multiple = 2 * _EFFICIENT_KERNEL_BLOCK * size
+            raise SettingError(
+                f"In fp32, or on a GPU older than Ampere, cp_size={size} needs sequences whose length is a multiple of "
+                f"{multiple}, and theirs is {query.shape[-2] * size}. Pad on the right to a multiple of {multiple}."
+            )
+        if kwargs.pop("enable_gqa", False):  # That kernel takes grouped heads only from torch 2.14 on.
+            key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    return ring_attention(query, key, value, *args, **kwargs)
+
+
+def _needs_efficient_kernel(query: torch.Tensor) -> bool:
+    """CUDA's other two take only half precision, on Ampere or later."""
+    if not query.is_cuda or torch.version.hip:
+        return False
+    is_fp32 = query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
+    return is_fp32 or torch.cuda.get_device_capability(query.device) < (8, 0)
 
 
 def _transformers_in(module: nn.Module) -> Iterator[nn.Module]:
