@@ -84,6 +84,23 @@ def test_a_background_save_holds_the_state_at_its_call(folder):
 
 
 @cases.on(1)
+def test_load_state_overwrites_what_earlier_kernels_write(folder):
+    accelerator, model = Accelerator(), layers(2)
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    accelerator.backward(model(torch.randn(2, WIDTH, device=accelerator.device)).sum())
+    optimizer.step()
+    accelerator.save_state(folder)
+    expected = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+    keep_busy(accelerator.device)
+    for each in model.parameters():
+        each.data.fill_(-1)
+        optimizer.state[each]["exp_avg"].fill_(-1)
+    accelerator.load_state(folder)
+    found = [model.state_dict(), optimizer.state_dict()["state"]]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
+
+
+@cases.on(1)
 def test_offloaded_weights_are_pinned_and_each_forward_has_those_of_its_time():
     device, plain = Accelerator().device, layers()
     model, x = cpu_offload(copy.deepcopy(plain), device), torch.randn(2, WIDTH)

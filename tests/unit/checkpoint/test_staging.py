@@ -1,5 +1,6 @@
 """These run on a double of an asynchronous device."""
 
+import copy
 import io
 import pickle
 
@@ -80,3 +81,17 @@ def test_the_writer_waits_for_the_copies_and_the_next_save_for_the_writer(tmp_pa
         saved = [load_file(f"{save.result()}/model.safetensors")["weight"].unique().tolist() for save in saves]
         assert saved == [[1], [2]] and device.host_waits == 0
         accelerator.end_training()
+
+
+def test_load_state_sends_weights_and_optimizer_state_through_the_buffers(tmp_path):
+    accelerator, model = Accelerator(), torch.nn.Linear(8, 8, bias=False)
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    accelerator.backward(model(torch.randn(8)).sum())
+    optimizer.step()
+    accelerator.save_state(tmp_path)
+    expected = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+    optimizer.step()
+    with async_device() as device:
+        accelerator.load_state(tmp_path)
+    assert sum(size for size, _ in device.copies) == 3 * model.weight.nbytes
+    torch.testing.assert_close([model.state_dict(), optimizer.state_dict()["state"]], expected, rtol=0, atol=0)

@@ -105,7 +105,7 @@ def _unregister_unused() -> None:
         api = block.api
         with api.device(block.device):
             # Only one caller gets the size, if there are several threads.
-            if not api.is_current_stream_capturing() and _sizes.pop(block.address, None):
+            if not api.is_current_stream_capturing() and _sizes.pop(block.address, 0):
                 api.synchronize(block.device)  # torch's allocator does not know this memory, and tracks no copy of it.
                 api.cudart().cudaHostUnregister(block.address)
                 _unused.remove(block)

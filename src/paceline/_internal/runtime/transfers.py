@@ -6,17 +6,19 @@ order their copies with events, and neither lets memory be read, reused or freed
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from paceline._internal.core.resources import usable_cores
 from paceline._internal.runtime.environments.detect import detect_local_size
@@ -65,6 +67,30 @@ def copy_into(target: Tensor, source: Tensor) -> Tensor:
 def wait_for_uploads() -> None:
     for link in list(_links.values()):
         link.side_stream.synchronize()
+
+
+@contextlib.contextmanager
+def staged_copies(device: torch.device) -> Iterator[None]:
+    """In this block the copies that `load_state_dict` makes to the device go through the pinned buffers."""
+    with contextlib.nullcontext() if link_to(device) is None else _StagedCopies():
+        yield
+    wait_for_uploads()
+
+
+class _StagedCopies(TorchFunctionMode):
+    """It replaces only the calls, so a module or an optimizer still decides what goes where."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.copy_ and len(args) == 2 and not kwargs and not torch.is_grad_enabled():
+            if type(args[0]) in (Tensor, nn.Parameter) and is_dense_on_host(args[1]):
+                copy_into(args[0].detach(), args[1])
+                return args[0]
+        elif func is Tensor.to and len(args) == 1 and kwargs.keys() == {"device", "dtype"}:
+            source, device = args[0], kwargs["device"]
+            if isinstance(device, torch.device) and _link_for_buffers(source, device):
+                return copy_to(source, device, kwargs["dtype"] or source.dtype)
+        return func(*args, **kwargs)
 
 
 class Link:

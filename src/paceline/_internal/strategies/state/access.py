@@ -17,6 +17,7 @@ from paceline._internal.core.torch_private.module import apply_to_tensors
 from paceline._internal.runtime import xla
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.process import DistributedContext
+from paceline._internal.runtime.transfers import staged_copies
 from paceline._internal.strategies.state.model_tensors import bare, live_tensors, reshard
 from paceline._internal.strategies.state.saved import Address, SavedState, map_tensors
 from paceline._internal.strategies.unwrap import without_compile_prefix
@@ -102,7 +103,8 @@ class StateAccess:
         state = type(live)((name, loaded[source]) for name, source in sources.items())
         # Modules read their version from here, and safetensors does not keep it.
         vars(state).update(getattr(loaded, "__dict__", None) or vars(live))
-        module.load_state_dict(state, **options)
+        with staged_copies(self.process.device):
+            module.load_state_dict(state, **options)
 
     def get_optimizer_state(self, optimizer: Any, group: Group, writers: Sequence[int]) -> OptimizerState:
         """All ranks of `group` call. State that is not sharded is needed on the ranks in `writers` only."""
@@ -140,7 +142,8 @@ class StateAccess:
         for group, own in zip(state["param_groups"] if groups else (), optimizer.param_groups, strict=False):
             # Only what the constructor was given: the fast path also writes into the groups.
             group.update({key: own[key] for key in _KERNEL_OPTIONS if key in own and own[key] is defaults.get(key)})
-        optimizer.load_state_dict(state)
+        with staged_copies(self.process.device):
+            optimizer.load_state_dict(state)
 
     def set_object_state(self, owner: Any, saved: SavedState, beside_shards: bool) -> None:
         """Load any object with a state dict. Beside a sharded model it may hold DTensors, as a weight average does."""
