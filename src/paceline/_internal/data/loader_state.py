@@ -25,9 +25,9 @@ class LoaderState:
 
     is_trained = False
 
-    def __init__(self, order: Order, epoch: int = 0) -> None:
+    def __init__(self, order: Order) -> None:
         self.order = order
-        self.epoch = epoch
+        self.epoch = 0
         self.seed: int | None = None
         self.unfinished: LoaderIteration | None = None
         self.pending: Saved | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,7 @@ import numpy as np
 import torch
 
 from paceline._internal.core.errors import CollectiveError
-from paceline._internal.core.nested import (
-    children,
-    is_container,
-    is_namedtuple,
-    leaves,
-    rebuild,
-    tensors_in,
-)
+from paceline._internal.core.nested import is_container, is_namedtuple, leaves, rebuild, tensors_in
 from paceline._internal.data.batch_info import BatchInfo
 from paceline._internal.runtime.distributed.collectives import BatchMark, exchange_at, gather_rows, layout_of
 from paceline._internal.runtime.distributed.group import Group, describe_by_rank
@@ -54,29 +47,25 @@ class MetricGathering:
 
     def gather(self, data: Any, batch: BatchMark | None) -> Any:
         self._collect(data, "the input")
+        self._leaves.sort(key=lambda leaf: leaf.path)  # Ranks may have their keys in different orders.
         note = [(leaf.kind, leaf.path, self._describe(leaf)) for leaf in self._leaves]
         reports = exchange_at(self._group, "gather_for_metrics", batch, (note, self.untrimmed))
         notes = [note for note, _ in reports]
         self.untrimmed = sorted({path for _, paths in reports for path in paths})
-        outlines = [", ".join(f"{path} ({kind})" for kind, path, _ in sorted(note, key=_path)) for note in notes]
+        outlines = [", ".join(f"{path} ({kind})" for kind, path, _ in note) for note in notes]
         if len(set(outlines)) > 1:
             raise CollectiveError(
                 f"gather_for_metrics got different structures: {describe_by_rank(outlines)}. "
                 "Pass the same keys and kinds of value on every rank."
             )
         by_path = [{path: content for _, path, content in note} for note in notes]
-        merged = {
-            leaf.path: self._merge(leaf, [contents[leaf.path] for contents in by_path])
-            for leaf in sorted(self._leaves, key=lambda leaf: leaf.path)
-        }
+        merged = {leaf.path: self._merge(leaf, [each[leaf.path] for each in by_path]) for leaf in self._leaves}
         return self._assemble(data, "the input", merged)
 
     def _collect(self, node: Any, path: str) -> None:
         if self._has_fields(node):
             for key, child in _entries(node):
                 self._collect(child, f"{path}[{key!r}]")
-        elif node is None:
-            self._leaves.append(_Leaf("item", path, self._item(node)))
         elif isinstance(node, torch.Tensor) and self._as_objects:
             self._leaves.append(_Leaf("list", path, [row.clone() for row in self._rows(node, path)]))
         elif isinstance(node, torch.Tensor):
@@ -87,7 +76,8 @@ class MetricGathering:
         elif isinstance(node, (list, tuple)):
             self._leaves.append(_Leaf("list", path, list(self._rows(node, path))))
         else:
-            self._leaves.append(_Leaf("item", path, self._item(node)))
+            is_repeat = self._info is not None and not self._info.real
+            self._leaves.append(_Leaf("item", path, [] if is_repeat else [node]))
 
     def _has_fields(self, node: Any) -> bool:
         """Whether a container's items are separate results, rather than one result per sample."""
@@ -109,9 +99,6 @@ class MetricGathering:
         size = self._info and self._info.size
         is_records = len(items) == size and all(isinstance(item, Mapping) for item in items)
         return is_records and any(tensor.shape[:1] != (size,) for tensor in tensors_in(items))
-
-    def _item(self, value: Any) -> list[Any]:
-        return [] if self._info is not None and not self._info.real else [value]
 
     def _rows(self, values: Any, path: str) -> Any:
         is_scalar = isinstance(values, _ARRAYS) and values.ndim == 0
@@ -162,10 +149,5 @@ class MetricGathering:
         return rebuild(node, [self._assemble(child, f"{path}[{key!r}]", merged) for key, child in _entries(node)])
 
 
-def _entries(container: Any) -> list[tuple[Any, Any]]:
-    keys = container.keys() if isinstance(container, Mapping) else range(len(container))
-    return list(zip(keys, children(container), strict=True))
-
-
-def _path(entry: tuple[str, str, Any]) -> str:
-    return entry[1]
+def _entries(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, Mapping) else enumerate(container)

@@ -188,9 +188,8 @@ class BatchSharder:
         return int(self.batch_size // self.num_processes)
 
     def _step_rounds(self, batches: Iterable[SourceBatch]) -> Iterator[GlobalBatch]:
-        ranks = self.num_processes
         for step in self.steps(batches):
-            groups = [step[start : start + ranks] for start in range(0, len(step), ranks)]
+            groups = list(chunks(step, self.num_processes))
             samples = sum(batch.size for batch in step)
             for index, group in enumerate(groups):
                 global_batch = _whole(group)

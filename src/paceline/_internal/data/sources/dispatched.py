@@ -85,12 +85,8 @@ class DispatchedSource(CollatedSource):
         return self._send(start, ranks) if start.peers.rank == 0 else self._receive(start)
 
     def _send(self, start: SourceStart, ranks: list[int]) -> Iterator[InfoAndBatch]:
-        rounds = self._guarded(start, ranks)
-        for items in rounds:
-            own, others = (
-                items[0],
-                [(dataclasses.replace(info, snapshot=None), _compact(batch)) for info, batch in items[1:]],
-            )
+        for own, *rest in self._guarded(start, ranks):
+            others = [(dataclasses.replace(info, snapshot=None), _compact(batch)) for info, batch in rest]
             start.peers.scatter_object([None, *others])
             yield own
         start.peers.scatter_object([None] * len(ranks))

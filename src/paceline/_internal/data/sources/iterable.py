@@ -44,11 +44,11 @@ class IterableSource(BatchSource):
             loader_copy.dataset._seed.fill_(seed)
         takes_snapshots = self._takes_snapshots(start)
         first = start.snapshot.position if takes_snapshots and start.snapshot else 0
-        batches = None
+        if seed is not None:
+            rng.reseed(seed)
+        batches = iter(loader_copy)
         for position in itertools.count(first):
             is_wanted = position >= max(start.skip, start.consumed)
-            if batches is None:
-                batches = self._begin(loader_copy, seed)
             if is_wanted:
                 start.arrive()
             if seed is not None:
@@ -61,12 +61,6 @@ class IterableSource(BatchSource):
                 size, batch = batch if self._is_counted else (count_rows(batch), batch)
                 snapshot = Snapshot(position + 1, loader_copy.state_dict()) if takes_snapshots else None
                 yield BatchInfo(size, size, position, position + 1, size, snapshot=snapshot), batch
-
-    def _begin(self, loader_copy: Any, seed: int | None) -> Iterator[Any]:
-        if seed is not None:
-            rng.reseed(seed)
-        batches: Iterator[Any] = iter(loader_copy)
-        return batches
 
     def _seeds_in_workers(self, start: SourceStart) -> bool:
         return start.seed is not None and self.loader.num_workers > 0
@@ -104,9 +98,6 @@ class ShardedIterableSource(BatchSource):
             # Each worker has numbered its own batches from zero.
             info.after = (index + 1) * stride
             yield info, batch
-
-    def _takes_snapshots(self, start: SourceStart) -> bool:
-        return False
 
     def _build(self, pad: bool) -> Any:
         return variant(

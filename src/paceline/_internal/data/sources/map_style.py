@@ -83,9 +83,8 @@ class MapStyleSource(BatchSource):
 
     def _build(self, is_wrapped: bool, is_tagged: bool) -> Any:
         if not is_wrapped:
-            return variant(
-                self.loader, self.stateful, **{"batch_sampler" if self._batched else "sampler": SamplerProxy()}
-            )
+            replaced = "batch_sampler" if self._batched else "sampler"
+            return variant(self.loader, self.stateful, **{replaced: SamplerProxy()})
         return variant(
             self.loader,
             dataset=RequestedSamples(self.loader.dataset, _batched=self._batched),
