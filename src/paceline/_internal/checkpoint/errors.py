@@ -60,10 +60,20 @@ def run_on_all_ranks(group: Group, operation: str, work: Callable[[], T]) -> lis
 
 
 def all_ranks_succeed(group: Group, operation: str, work: Callable[[], T]) -> T:
-    """Like `together`, for a result that stays on its process."""
+    """Like `run_on_all_ranks`, for a result that stays on its rank."""
     results: list[T] = []
     run_on_all_ranks(group, operation, lambda: results.append(work()))
     return results[0]
+
+
+def explained(work: Callable[[], T], explain: Callable[[Exception], CheckpointError]) -> T:
+    """The result of `work`. An error that is not Paceline's own becomes the cause of the one that `explain` gives."""
+    try:
+        return work()
+    except PacelineError:
+        raise
+    except Exception as error:
+        raise explain(error) from error
 
 
 def _describe(error: Exception | None) -> tuple[type[Exception], str] | None:

@@ -62,10 +62,10 @@ class CheckpointLoader:
             self._warn_of_unused_files()
 
     def apply(self) -> ResumePoint:
-        run = self._run
-        run_on_all_ranks(
-            self._group, "load_state (strategy)", lambda: rank_state.restore_strategy(run, self._own, self._group)
-        )
+        run, own = self._run, rank_state.own_part(self._own)
+        # This comes before the weights, so that nothing stays of what the strategy does to them meanwhile.
+        restore_strategy = partial(run.access.set_rank_state, run.loop.prepared.models, own, self._group)
+        run_on_all_ranks(self._group, "load_state (strategy)", restore_strategy)
         if run.load_hooks:
             run_on_all_ranks(self._group, "load_state (hooks)", self._call_hooks)
         return run_on_all_ranks(self._group, "load_state (apply)", self._apply)[self._group.rank]
@@ -117,7 +117,8 @@ class CheckpointLoader:
         self._own = open_state(checkpoint, name, self._file_options | {"map_location": "cpu"}).outline
         if world.rank >= saved:
             self._own = rank_state.borrowed(self._own)
-        rank_state.check(self._run, self._own, self._position)
+        if self._position and (own := rank_state.own_part(self._own)):
+            self._run.positions.check(own["loaders"])
 
     def _saved_ranks(self) -> int:
         ranks = [names.rank_of(file) for file in self._checkpoint.files if names.is_state_file(file)]
@@ -125,16 +126,15 @@ class CheckpointLoader:
 
     def _warn_of_gaps(self) -> None:
         checkpoint, world, saved = self._checkpoint, self._run.world, self._saved_ranks()
-        if rank_state.is_pacelines(self._own):
+        if rank_state.own_part(self._own):
             process.warn(f"{checkpoint.origin} has lost its {names.MANIFEST}, so it is loaded without verification.")
         elif self._position:
             process.warn(
                 f"{checkpoint.origin} was saved by Accelerate, which records no epoch, step or position, so they start "
                 "at zero. To go on where it stopped, use load_state and skip_first_batches this one time."
             )
-        if any(loader.batch_source.stateful for loader in self._run.loop.prepared.loaders) and self._has(
-            names.TORCHDATA
-        ):
+        is_stateful = any(loader.batch_source.stateful for loader in self._run.loop.prepared.loaders)
+        if is_stateful and self._has(names.TORCHDATA):
             process.warn(
                 f"Accelerate's {names.TORCHDATA} in {checkpoint.origin} is not used, so loaders start at the beginning "
                 "of an epoch. Use skip_first_batches this one time."

@@ -73,7 +73,7 @@ def number_of(folder: str) -> int | None:
 
 
 def rank_of(file: str) -> int | None:
-    """The process whose own state a file holds."""
+    """The rank whose own state a file holds."""
     match = _OF_ONE_RANK.fullmatch(file)
     return int(match[1] or match[2]) if match else None
 

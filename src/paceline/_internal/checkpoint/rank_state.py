@@ -13,7 +13,6 @@ from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.data.loader_state import for_another_rank
 from paceline._internal.runtime import process
 from paceline._internal.runtime.devices import device_module
-from paceline._internal.runtime.distributed.group import Group
 
 # Accelerate reads the keys beside this one, and passes over it.
 _OWN = "paceline"
@@ -47,19 +46,15 @@ def capture(run: TrainingState) -> dict[str, Any]:
 def borrowed(state: dict[str, Any]) -> dict[str, Any]:
     """What a rank without a file can use of another's. With its generators, the two would draw the same noise."""
     shared = {name: state[name] for name in ("step", _OWN) if name in state}
-    for record in state.get(_OWN, {}).get("loaders", ()):
+    for record in own_part(state).get("loaders", ()):
         record["state"] = for_another_rank(record["state"])
     return shared
 
 
-def check(run: TrainingState, state: dict[str, Any], position: bool) -> None:
-    if position and _OWN in state:
-        run.positions.check(state[_OWN]["loaders"])
-
-
-def restore_strategy(run: TrainingState, state: dict[str, Any], group: Group) -> None:
-    """Comes before the weights are loaded, so that nothing stays of what the strategy does to them meanwhile."""
-    run.access.set_rank_state(run.loop.prepared.models, state.get(_OWN, {}), group)
+def own_part(state: dict[str, Any]) -> dict[str, Any]:
+    """What only Paceline writes. It is empty in a checkpoint of Accelerate's."""
+    own: dict[str, Any] = state.get(_OWN, {})
+    return own
 
 
 def restore(run: TrainingState, state: dict[str, Any], position: bool) -> ResumePoint:
@@ -79,10 +74,6 @@ def restore(run: TrainingState, state: dict[str, Any], position: bool) -> Resume
     if "random_state" in state:
         _restore_generators(state, loop.strategy.process.device)
     return ResumePoint(epoch, loop.steps)
-
-
-def is_pacelines(state: dict[str, Any]) -> bool:
-    return _OWN in state
 
 
 def _sharding(run: TrainingState) -> dict[str, Any]:
@@ -121,7 +112,7 @@ def _restore_generators(state: dict[str, Any], device: torch.device) -> None:
     module = _generator_module(device)
     if module is None:
         return
-    kind, saved = state.get(_OWN, {}).get("device_generator", (None, None))
+    kind, saved = own_part(state).get("device_generator", (None, None))
     of_all_devices = state.get(f"torch_{device.type}_manual_seed")
     if kind == device.type:
         module.set_rng_state(saved, device)

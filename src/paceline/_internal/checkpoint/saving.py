@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from paceline._internal.checkpoint import dcp, names, rank_state, serialization
-from paceline._internal.checkpoint.errors import run_on_all_ranks
+from paceline._internal.checkpoint.errors import all_ranks_succeed, run_on_all_ranks
 from paceline._internal.checkpoint.staging import Stager
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.transaction import Transaction
@@ -85,8 +85,7 @@ class Collector:
             folder = transaction.staged / names.engine(index)
             transaction.run(self._group, "engine", partial(folder.mkdir, exist_ok=True))
             transaction.run(self._group, "engine", partial(run.access.save_engine, model, folder, **engine_options))
-        run_on_all_ranks(self._group, "save_state (collect)", lambda: self._collect(weights))
-        own = self._contents.finished.pop(names.rank_state_file(self._group.rank))
+        own = all_ranks_succeed(self._group, "save_state (collect)", lambda: self._collect(weights))
         by_rank = {self._group.rank: own}
         if transaction.is_scattered:
             # Every copy gets them all, so that it is enough for any node.
@@ -100,7 +99,8 @@ class Collector:
         for hook in list(self._run.save_hooks.values()):
             hook(models, weights, str(self._transaction.staged))
 
-    def _collect(self, weights: list[dict[str, Any]]) -> None:
+    def _collect(self, weights: list[dict[str, Any]]) -> bytes:
+        """Returns the content of this rank's own file."""
         run = self._run
         for index, model in run.models("dtensor").items():
             self._add_sharded(names.sharded_model(index), "model", run.access.get_model_state(model))
@@ -120,7 +120,7 @@ class Collector:
             self._add(names.SCALER, run.scaler.state_dict())
         for index, state in run.numbered(weights).items():
             self._add_weights(index, state)
-        self._contents.finished[names.rank_state_file(self._group.rank)] = _serialised(rank_state.capture(run))
+        return _serialised(rank_state.capture(run))
 
     def _add_weights(self, index: int, state: dict[str, Any]) -> None:
         require_materialised(state)
@@ -140,9 +140,8 @@ class Collector:
         self._transaction.require_room_for_shards()
         structure, self._contents.plans[folder], self._contents.parts[folder] = dcp.split(root, state)
         if self._transaction.is_writer:
-            self._contents.finished[f"{folder}/{names.STRUCTURE}"] = _serialised(
-                structure if outline is None else outline
-            )
+            whole = structure if outline is None else outline
+            self._contents.finished[f"{folder}/{names.STRUCTURE}"] = _serialised(whole)
 
 
 def require_materialised(state: dict[str, Any]) -> None:

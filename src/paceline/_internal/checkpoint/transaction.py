@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from paceline._internal.checkpoint import names
-from paceline._internal.checkpoint.errors import CheckpointError, CheckpointWriteError, run_on_all_ranks
+from paceline._internal.checkpoint.errors import CheckpointError, CheckpointWriteError, explained, run_on_all_ranks
 from paceline._internal.checkpoint.manifest import Digest, Manifest
 from paceline._internal.checkpoint.storage import durable_io
 from paceline._internal.checkpoint.storage.base import Folder
 from paceline._internal.checkpoint.storage.local import LocalFolder
 from paceline._internal.checkpoint.storage.temp_dirs import Scratch, clear_abandoned, new_id
-from paceline._internal.core.errors import PacelineError
 from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group
 
@@ -42,9 +41,8 @@ class Transaction:
         self._is_leader = self._may_have_committed = False
         self._own_files: set[str] = set()
         is_inside = isinstance(target, LocalFolder) and target.path.is_dir()
-        self._id, self._created, is_inside = group.all_gather_object("save_state", (new_id(), time.time(), is_inside))[
-            0
-        ]
+        proposals = group.all_gather_object("save_state", (new_id(), time.time(), is_inside))
+        self._id, self._created, is_inside = proposals[0]
         if isinstance(target, LocalFolder):
             # A folder that exists may be a mount point, and no rename crosses one.
             self._scratch = Scratch.within(target.path if is_inside else target.path.parent, self._id)
@@ -65,20 +63,7 @@ class Transaction:
 
     def run(self, group: Group, phase: str, work: Callable[[], T]) -> list[T]:
         """Do file work on every rank. A failure on one raises on all."""
-
-        def explained() -> T:
-            try:
-                return work()
-            except PacelineError:
-                raise
-            except Exception as error:
-                outcome = "The old or the new one" if self._may_have_committed else "Whatever was saved before"
-                raise CheckpointWriteError(
-                    f"The checkpoint {self.target} could not be saved: {type(error).__name__}: {error}. "
-                    f"{outcome} is whole. Check the free space and the permissions, and save again."
-                ) from error
-
-        return run_on_all_ranks(group, f"save_state ({phase})", explained)
+        return run_on_all_ranks(group, f"save_state ({phase})", lambda: explained(work, self._write_error))
 
     def path_for(self, file: str) -> Path:
         """Where this rank writes a file of its own."""
@@ -129,6 +114,13 @@ class Transaction:
                         self.target.tidy()
             raise
 
+    def _write_error(self, error: Exception) -> CheckpointWriteError:
+        outcome = "The old or the new one" if self._may_have_committed else "Whatever was saved before"
+        return CheckpointWriteError(
+            f"The checkpoint {self.target} could not be saved: {type(error).__name__}: {error}. "
+            f"{outcome} is whole. Check the free space and the permissions, and save again."
+        )
+
     def _claim(self) -> None:
         if isinstance(self.target, LocalFolder) and self.target.path.is_file():
             raise CheckpointWriteError(f"{self.target} is a file, but a checkpoint is a folder. Choose another name.")
@@ -167,18 +159,14 @@ class Transaction:
         return assigned
 
     def _take(self, files: Iterable[str]) -> dict[str, Digest]:
+        stored, digests = [], {}
         with ThreadPoolExecutor(_THREADS) as pool:
-            # Summing needs the processor and syncing the disk, so they overlap.
-            jobs = {
-                file: (
-                    pool.submit(self.target.take, self.staged, file, self._id),
-                    pool.submit(Digest.of, self.staged / file),
-                )
-                for file in files
-            }
-        for stored, _ in jobs.values():
-            stored.result()
-        return {file: digest.result() for file, (_, digest) in jobs.items()}
+            for file in files:  # Summing needs the processor and syncing the disk, so they overlap.
+                stored.append(pool.submit(self.target.take, self.staged, file, self._id))
+                digests[file] = pool.submit(Digest.of, self.staged / file)
+        for job in stored:
+            job.result()
+        return {file: digest.result() for file, digest in digests.items()}
 
     def _tidy(self, afterwards: Callable[[], None]) -> None:
         if self._is_leader:

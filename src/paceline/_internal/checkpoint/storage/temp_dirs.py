@@ -38,7 +38,7 @@ class Scratch:
         return cls.within(Path(tempfile.gettempdir()), id)
 
     def claim(self, purpose: str, private: bool = False) -> bool:
-        """Make the folder. Of the processes that share a file system exactly one succeeds, which tells them apart."""
+        """Make the folder. Of the ranks that share a file system exactly one succeeds, which tells them apart."""
         durable_io.make_folder(self.root.parent)
         try:
             self.root.mkdir(0o700 if private else 0o777)

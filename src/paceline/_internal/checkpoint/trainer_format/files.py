@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 
 from paceline._internal.checkpoint import dcp
-from paceline._internal.checkpoint.errors import CheckpointError, all_ranks_succeed
+from paceline._internal.checkpoint.errors import CheckpointError, all_ranks_succeed, explained
 from paceline._internal.checkpoint.serialization import load_pickled, save_pickled
 from paceline._internal.checkpoint.storage.durable_io import remove_tree, sync
-from paceline._internal.core.errors import PacelineError, SettingError
+from paceline._internal.core.errors import SettingError
 from paceline._internal.core.torch_private.dcp import unflatten
 from paceline._internal.core.torch_private.dtensor import is_dtensor, local_tensor
 from paceline._internal.runtime import process
@@ -139,16 +139,12 @@ def _remove(path: Path) -> None:
 
 def on_all(task: str, work: Callable[[], T]) -> T:
     """Raises on every rank if it fails on any, so that none is left waiting."""
+    world = process.current().world
 
-    def explained() -> T:
-        try:
-            return work()
-        except PacelineError:
-            raise
-        except Exception as error:
-            raise CheckpointError(f"Rank {process.current().world.rank} cannot {task}: {error}.") from error
+    def explain(error: Exception) -> CheckpointError:
+        return CheckpointError(f"Rank {world.rank} cannot {task}: {error}.")
 
-    return all_ranks_succeed(process.current().world, "a file of Trainer's", explained)
+    return all_ranks_succeed(world, "a file of Trainer's", lambda: explained(work, explain))
 
 
 def on_main(task: str, work: Callable[[], T]) -> T | None:
