@@ -16,13 +16,8 @@ from paceline._internal.core.settings import compilation as settings
 from paceline._internal.core.settings import conflict
 from paceline._internal.runtime.process import warn
 from paceline._internal.strategies.cuda_graphs import guard_gradients, uses_cuda_graphs
-from paceline._internal.strategies.regional_compilation import (
-    compile_in_place,
-    has_compiled_regions,
-    is_sharded,
-    regions_of,
-)
-from paceline._internal.strategies.unwrap import extract_model_from_parallel
+from paceline._internal.strategies.regional_compilation import compile_in_place, has_compiled_regions, regions_of
+from paceline._internal.strategies.unwrap import extract_model_from_parallel, fsdp_units
 
 
 @dataclass
@@ -86,11 +81,11 @@ def compile_model(model: nn.Module, plugin: TorchDynamoPlugin) -> nn.Module:
     _check(arguments)
     bare = extract_model_from_parallel(model)
     is_engine = bare is not model and not isinstance(model, (DistributedDataParallel, nn.DataParallel))
-    fsdp_units = list(filter(is_sharded, bare.modules()))
+    units = fsdp_units(bare)
     if uses_cuda_graphs(arguments):
-        guard_gradients(bare, fsdp_units)
+        guard_gradients(bare, units)
     # Gathering a block's weights is a break in any graph that spans blocks.
-    if plugin.use_regional_compilation or (fsdp_units and plugin.fullgraph):
+    if plugin.use_regional_compilation or (units and plugin.fullgraph):
         if getattr(getattr(bare, "config", None), "use_cache", False) is True:
             warn(
                 "With a key-value cache each block is compiled anew, and torch leaves those after the eighth "
@@ -98,7 +93,7 @@ def compile_model(model: nn.Module, plugin: TorchDynamoPlugin) -> nn.Module:
             )
         for _, region in regions_of(bare):
             compile_in_place(region, arguments)
-    elif fsdp_units or is_engine:
+    elif units or is_engine:
         compile_in_place(bare, arguments)
     else:
         return cast(nn.Module, torch.compile(model, **arguments))

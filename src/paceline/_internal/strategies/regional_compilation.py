@@ -12,7 +12,7 @@ from torch import nn
 from paceline._internal.core.forward_wrappers import Forward, ForwardWrapper, has_forward_wrapper, wrap_forward
 from paceline._internal.core.torch_private.module import SUBMODULES_ATTRIBUTE
 from paceline._internal.strategies.cuda_graphs import copy_inference_outputs, uses_cuda_graphs
-from paceline._internal.strategies.unwrap import extract_model_from_parallel, is_compiled_module
+from paceline._internal.strategies.unwrap import extract_model_from_parallel, fsdp_units, is_compiled_module
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -48,10 +48,6 @@ def has_compiled_regions(module: nn.Module) -> bool:
         module: The model to search.
     """
     return any(is_compiled_module(each) or has_forward_wrapper(each, _CompiledForward) for each in module.modules())
-
-
-def is_sharded(module: nn.Module) -> bool:
-    return hasattr(module, "unshard") and hasattr(module, "reshard")
 
 
 def regions_of(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -94,7 +90,7 @@ def compile_regions(module: nn.Module, **compile_kwargs: Any) -> nn.Module:
         ```
     """
     bare = extract_model_from_parallel(module, keep_torch_compile=False)
-    if bare is not module or any(map(is_sharded, module.modules())):
+    if bare is not module or fsdp_units(module):
         for _, region in regions_of(bare):
             compile_in_place(region, compile_kwargs)
         return module

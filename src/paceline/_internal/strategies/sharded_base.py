@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline._internal.core.enums import DDPCommunicationHookType
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.distributed.group import Group
@@ -21,12 +20,8 @@ from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKw
 def broadcast_replicated(tensors: Iterable[torch.Tensor], group: Group) -> None:
     """Broadcast from rank 0 the tensors that every rank holds whole, as DDP does."""
     for tensor in tensors if group.size > 1 else ():
-        if (
-            type(tensor.data) is torch.Tensor
-            and tensor.layout == torch.strided
-            and tensor.numel()
-            and not tensor.is_meta
-        ):
+        is_dense = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
+        if is_dense and tensor.numel() and not tensor.is_meta:
             arrived = group.broadcast(tensor.data.contiguous())
             if not tensor.is_contiguous():
                 tensor.data = arrived
@@ -40,7 +35,7 @@ class ShardedStrategyBase(Strategy):
     def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(process, precision, options)
         handler = options.handler(DistributedDataParallelKwargs)
-        if handler is not None and {handler.comm_hook, handler.comm_wrapper} != {DDPCommunicationHookType.NO}:
+        if handler is not None and handler.compresses():
             raise SettingError("comm_hook compresses DDP's gradients, and a sharded run has no DDP. Remove it.")
 
     def refresh_precision(self, model: nn.Module) -> None:

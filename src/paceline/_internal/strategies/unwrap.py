@@ -41,6 +41,12 @@ def has_fsdp1(model: nn.Module) -> bool:
     return any(_is_instance(each, "torch.distributed.fsdp", "FullyShardedDataParallel") for each in model.modules())
 
 
+def fsdp_units(model: nn.Module) -> list[Any]:
+    """The modules that FSDP2 has sharded."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return [] if kind is None else [each for each in model.modules() if isinstance(each, kind)]
+
+
 def is_peft_model(model: nn.Module) -> bool:
     """Whether this is a PEFT model, wrapped or not.
 

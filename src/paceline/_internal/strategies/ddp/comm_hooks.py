@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline._internal.core.enums import DDPCommunicationHookType as HookType
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.strategies.unwrap import fsdp_units
 
 Hook = Callable[[Any, Any], Any]
 
@@ -97,11 +98,8 @@ def _register(model: DistributedDataParallel, state: Any, function: Hook, one_at
 
 def reduce_shards_in_8_bits(model: nn.Module) -> None:
     """Make FSDP send gradients as 8-bit floats."""
-    from torch.distributed.fsdp import FSDPModule
-
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.set_custom_reduce_scatter(_ReduceScatterIn8Bits())  # type: ignore[arg-type]
+    for unit in fsdp_units(model):
+        unit.set_custom_reduce_scatter(_ReduceScatterIn8Bits())
 
 
 class _ReduceScatterIn8Bits:

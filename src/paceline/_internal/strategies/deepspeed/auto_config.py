@@ -12,16 +12,13 @@ from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.settings import conflict
 from paceline._internal.runtime.process import warn
 from paceline._internal.strategies.base import RunShape
-from paceline._internal.strategies.deepspeed.config import AUTO, HfDeepSpeedConfig, leaves, put
+from paceline._internal.strategies.deepspeed.config import AUTO, CONFLICT_FIX, HfDeepSpeedConfig, leaves, put
 from paceline._internal.strategies.deepspeed.plugin import DeepSpeedPlugin
 from paceline._internal.strategies.deepspeed.wrappers import DummyOptim, DummyScheduler
 
-_MICRO_BATCH, _ACCUMULATION, _BATCH = (
-    "train_micro_batch_size_per_gpu",
-    "gradient_accumulation_steps",
-    "train_batch_size",
-)
-_CURE = 'Make them equal, or write "auto" in DeepSpeed\'s config.'
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+_ACCUMULATION = "gradient_accumulation_steps"
+_BATCH = "train_batch_size"
 
 
 class EngineConfig(HfDeepSpeedConfig):
@@ -48,17 +45,15 @@ class EngineConfig(HfDeepSpeedConfig):
         micro, steps = given.get(_MICRO_BATCH, chosen), given.get(_ACCUMULATION, run.accumulation_steps)
         if not plugin.is_from_trainer:
             if batch_sizes and micro not in batch_sizes:
-                raise conflict(f"The prepared loader's batch size, {chosen},", plugin.describe(_MICRO_BATCH), _CURE)
+                ours = f"The prepared loader's batch size, {chosen},"
+                raise conflict(ours, plugin.describe(_MICRO_BATCH), CONFLICT_FIX)
             if steps != run.accumulation_steps and run.accumulation_steps > 1:
                 ours = f"The Accelerator's {run.accumulation_steps} batches per step"
-                raise conflict(ours, plugin.describe(_ACCUMULATION), _CURE)
-            if (
-                (batch_sizes or _MICRO_BATCH in given)
-                and run.has_equal_steps
-                and given.get(_BATCH) not in (None, micro * steps * copies)
-            ):
+                raise conflict(ours, plugin.describe(_ACCUMULATION), CONFLICT_FIX)
+            is_total_known = (batch_sizes or _MICRO_BATCH in given) and run.has_equal_steps
+            if is_total_known and given.get(_BATCH) not in (None, micro * steps * copies):
                 ours = f"A batch of {micro} x {steps} accumulated x {copies} processes"
-                raise conflict(ours, plugin.describe(_BATCH), _CURE)
+                raise conflict(ours, plugin.describe(_BATCH), CONFLICT_FIX)
         config.update({_MICRO_BATCH: micro, _ACCUMULATION: steps, _BATCH: micro * steps * copies})
 
     def fill_sizes(self, model: nn.Module) -> None:
@@ -96,9 +91,8 @@ class EngineConfig(HfDeepSpeedConfig):
             raise SettingError("DummyOptim stands for the optimizer in DeepSpeed's config, which has none. Add one.")
         else:
             defaults = {"betas": (0.9, 0.999), "eps": 1e-8}
-            for name, value in (
-                defaults | optimizer.kwargs | {"lr": optimizer.lr, "weight_decay": optimizer.weight_decay}
-            ).items():
+            given = optimizer.kwargs | {"lr": optimizer.lr, "weight_decay": optimizer.weight_decay}
+            for name, value in (defaults | given).items():
                 self.fill(f"optimizer.params.{name}", value)
             self._warn_of_overruled(optimizer)
             if on_cpu and str(self.get_value("optimizer.type")).lower() in ("adam", "adamw"):

@@ -13,6 +13,7 @@ from typing import Any
 from paceline._internal.core.errors import SettingError
 
 AUTO = "auto"
+CONFLICT_FIX = 'Make them equal, or write "auto" in DeepSpeed\'s config.'
 
 
 class HfDeepSpeedConfig:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import math
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from paceline._internal.core.settings import Resolved, conflict
 from paceline._internal.core.settings import deepspeed as settings
 from paceline._internal.core.settings.training import MIXED_PRECISION
 from paceline._internal.runtime import process
-from paceline._internal.strategies.deepspeed.config import AUTO, HfDeepSpeedConfig, leaves, put
+from paceline._internal.strategies.deepspeed.config import AUTO, CONFLICT_FIX, HfDeepSpeedConfig, leaves, put
 from paceline._internal.strategies.deepspeed.imports import load_deepspeed
 from paceline._internal.strategies.fsdp.wrap_policy import get_module_class_from_name
 
@@ -117,7 +116,7 @@ class DeepSpeedPlugin:
             put(self.deepspeed_config, key, ours.value)
             self._sources[key] = ours.source
         elif not is_silent and ours.value != theirs:
-            raise conflict(ours, self.describe(key), 'Make them equal, or write "auto" in DeepSpeed\'s config.')
+            raise conflict(ours, self.describe(key), CONFLICT_FIX)
         elif theirs == AUTO:
             put(self.deepspeed_config, key, default)
         setattr(self, name, self.get_value(key, default))
@@ -228,7 +227,7 @@ class DeepSpeedPlugin:
         for key, _ in list(leaves(self.deepspeed_config if config is None else config, prefix)):
             self.fill_match(key, found, must_match, **kwargs)
         if found and not prefix:
-            raise SettingError(f'{"; ".join(found)}. Make them equal, or write "auto" in DeepSpeed\'s config.')
+            raise SettingError(f"{'; '.join(found)}. {CONFLICT_FIX}")
 
     def configured_precision(self) -> str | None:
         """The 16-bit precision that the user's config turns on."""
@@ -278,11 +277,10 @@ class DeepSpeedPlugin:
         loading = self.hf_ds_config
         if not self.is_from_trainer:
             # DeepSpeed checks the batch sizes even there, and they may not be known yet.
-            config = {
-                key: value for key, value in copy.deepcopy(self.deepspeed_config).items() if key != "train_batch_size"
-            }
+            config = _without_auto(self.deepspeed_config)
+            config.pop("train_batch_size", None)
             config |= {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
-            loading = HfDeepSpeedConfig(_without_auto(config))
+            loading = HfDeepSpeedConfig(config)
         self._loading_config = loading  # transformers holds it weakly.
         integration.set_hf_deepspeed_config(loading)
 

@@ -65,8 +65,9 @@ class SequenceLoader:
 
     def __iter__(self) -> Iterator[Any]:
         groups = self._groups
+        # The adapter gets an iterator: with a loader it would start the next iteration before anyone has set its epoch.
         parts = _ulysses().UlyssesSPDataLoaderAdapter(
-            _OneIteration(map(_with_positions, self.loader)),
+            map(_with_positions, self.loader),
             sp_rank=groups.get_sequence_parallel_rank(),
             sp_group=groups.get_sequence_parallel_group(),
             sp_world_size=groups.get_sequence_parallel_world_size(),
@@ -74,16 +75,6 @@ class SequenceLoader:
         )
         for batch in parts:
             yield {name: each.to(self._device) if torch.is_tensor(each) else each for name, each in batch.items()}
-
-
-class _OneIteration:
-    """The adapter starts the next iteration as soon as one ends, before anyone has set its epoch."""
-
-    def __init__(self, batches: Iterator[Any]) -> None:
-        self._batches = batches
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._batches
 
 
 def _with_positions(batch: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -56,7 +57,6 @@ class FSDPStrategy(ShardedStrategyBase):
         self._optimizers: weakref.WeakKeyDictionary[AcceleratedOptimizer, None] = weakref.WeakKeyDictionary()
         self._unsynced: list[nn.Module] = []
         self._may_hold_back: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._per_node: int | None = None
         self._has_averaged = False
         self._partly_whole: dict[nn.Module, list[str]] = {}
         if plugin is not None:
@@ -73,7 +73,7 @@ class FSDPStrategy(ShardedStrategyBase):
         if layout is not None:
             return layout.mesh(self.process)
         kind, world = str(plugin and plugin.sharding_strategy), self.process.world
-        shards = 1 if "NO_SHARD" in kind else self._ranks_per_node() if "HYBRID" in kind else world.size
+        shards = 1 if "NO_SHARD" in kind else self._ranks_per_node if "HYBRID" in kind else world.size
         return mesh_of(self.process, {"dp_replicate": world.size // shards, "dp_shard": shards})
 
     @property
@@ -233,17 +233,16 @@ class FSDPStrategy(ShardedStrategyBase):
             if model not in self._unsynced:
                 gradients.average_gradients([model.get_parameter(name) for name in names], self.mesh.group("dp_cp"))
 
+    @functools.cached_property
     def _ranks_per_node(self) -> int:
-        if self._per_node is None:
-            local_ranks = self.process.world.all_gather_object("HYBRID_SHARD", self.process.place.local_rank)
-            count = max(local_ranks) + 1
-            if local_ranks != list(range(count)) * (len(local_ranks) // count):
-                raise SettingError(
-                    "HYBRID_SHARD shards within each node, and the nodes have different numbers of processes. "
-                    "Use ParallelismConfig(dp_replicate_size=..., dp_shard_size=...)."
-                )
-            self._per_node = count
-        return self._per_node
+        local_ranks: list[int] = self.process.world.all_gather_object("HYBRID_SHARD", self.process.place.local_rank)
+        count = max(local_ranks) + 1
+        if local_ranks != list(range(count)) * (len(local_ranks) // count):
+            raise SettingError(
+                "HYBRID_SHARD shards within each node, and the nodes have different numbers of processes. "
+                "Use ParallelismConfig(dp_replicate_size=..., dp_shard_size=...)."
+            )
+        return count
 
 
 def _set_sync(module: nn.Module, syncs: bool) -> None:

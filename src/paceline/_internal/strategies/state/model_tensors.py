@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from paceline._internal.core.torch_private.module import EXTRA_STATE_KEY
-from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
+from paceline._internal.strategies.unwrap import extract_model_from_parallel, fsdp_units, without_compile_prefix
 
 
 def bare(model: nn.Module) -> nn.Module:
@@ -18,10 +17,8 @@ def bare(model: nn.Module) -> nn.Module:
 
 def reshard(model: nn.Module) -> None:
     """Drop the gathered weights that a forward pass under FSDP has left in place of the shards."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    for module in model.modules() if kind else ():
-        if kind and isinstance(module, kind):
-            module.reshard()
+    for unit in fsdp_units(model):
+        unit.reshard()
 
 
 def live_tensors(model: nn.Module) -> dict[str, Any]:
