@@ -10,8 +10,7 @@ from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.kwargs_handlers import GradientAccumulationPlugin, KwargsHandler, find_handler
 from paceline._internal.core.settings import Resolved, conflict
 from paceline._internal.core.settings.sharding import SHARD_OPTIMIZER, USE_DEEPSPEED
-from paceline._internal.strategies.deepspeed.config import CONFLICT_FIX
-from paceline._internal.strategies.deepspeed.plugin import DeepSpeedPlugin
+from paceline._internal.strategies.deepspeed.plugin import CONFLICT_FIX, DeepSpeedPlugin
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin, announce_fsdp, fsdp_from_settings
 from paceline._internal.strategies.parallelism_config import ParallelismConfig, layout_from_settings
 

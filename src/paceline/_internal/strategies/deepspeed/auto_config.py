@@ -12,8 +12,8 @@ from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.settings import conflict
 from paceline._internal.runtime.process import warn
 from paceline._internal.strategies.base import RunShape
-from paceline._internal.strategies.deepspeed.config import AUTO, CONFLICT_FIX, HfDeepSpeedConfig, leaves, put
-from paceline._internal.strategies.deepspeed.plugin import DeepSpeedPlugin
+from paceline._internal.strategies.deepspeed.config import AUTO, HfDeepSpeedConfig, leaves, put
+from paceline._internal.strategies.deepspeed.plugin import CONFLICT_FIX, DeepSpeedPlugin
 from paceline._internal.strategies.deepspeed.wrappers import DummyOptim, DummyScheduler
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"

@@ -13,7 +13,6 @@ from typing import Any
 from paceline._internal.core.errors import SettingError
 
 AUTO = "auto"
-CONFLICT_FIX = 'Make them equal, or write "auto" in DeepSpeed\'s config.'
 
 
 class HfDeepSpeedConfig:

@@ -17,10 +17,11 @@ from paceline._internal.core.settings import Resolved, conflict
 from paceline._internal.core.settings import deepspeed as settings
 from paceline._internal.core.settings.training import MIXED_PRECISION
 from paceline._internal.runtime import process
-from paceline._internal.strategies.deepspeed.config import AUTO, CONFLICT_FIX, HfDeepSpeedConfig, leaves, put
+from paceline._internal.strategies.deepspeed.config import AUTO, HfDeepSpeedConfig, leaves, put
 from paceline._internal.strategies.deepspeed.imports import load_deepspeed
 from paceline._internal.strategies.fsdp.wrap_policy import get_module_class_from_name
 
+CONFLICT_FIX = 'Make them equal, or write "auto" in DeepSpeed\'s config.'
 GATHERS_ON_SAVE = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 # For each field: its setting, its key in the config, and its value if nothing gives one.
 _FIELDS = {
