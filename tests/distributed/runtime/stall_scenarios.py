@@ -145,6 +145,20 @@ def works_on_beside_an_asynchronous_collective():
 
 
 @scenario()
+def enters_two_groups_in_another_order():
+    """That is legal if the first collective is asynchronous. In between, rank 0 is in a long call of torch's."""
+    rank, other = Accelerator().process_index, dist.new_group()
+    work = dist.all_reduce(torch.ones(1), async_op=True) if rank == 0 else dist.barrier(other)
+    if rank == 0:
+        reading, writing = os.pipe()
+        threading.Timer(8, os.fdopen(reading, "rb").read).start()
+        with os.fdopen(writing, "wb") as pipe:
+            torch.save(torch.ones(2**16), pipe)
+        dist.barrier(other)
+    work.wait() if work else dist.all_reduce(torch.ones(1))
+
+
+@scenario()
 def batch_fewer_and_exits():
     epoch_with_a_batch_fewer(Accelerator())
 

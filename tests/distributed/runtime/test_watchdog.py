@@ -120,7 +120,7 @@ def test_a_skipped_gather_in_an_evaluation_loop_is_an_error(outcome):
     [
         *("finishes_early", "waits_in_the_background", "trains_while_a_save_waits_in_the_background"),
         *("sends_and_subgroups", "recovers_from_errors_and_joins_again", "store_calls"),
-        "works_on_beside_an_asynchronous_collective",
+        *("works_on_beside_an_asynchronous_collective", "enters_two_groups_in_another_order"),
     ],
 )
 def test_sound_jobs_hear_nothing_from_the_watchdog(outcome, name):

@@ -80,3 +80,15 @@ def test_a_wait_is_seen_in_a_group_whose_collectives_had_finished_out_of_order(m
         monkeypatch.setattr(flight_recorder, "oldest_unfinished", lambda *_, found=unfinished: found)
         sampler.sample()
     assert sampler.wait.collective == stuck
+
+
+def test_nccl_groups_with_one_name_and_other_ranks_are_told_apart(monkeypatch):
+    """With a double for NCCL's recorder."""
+    entry = {"process_group": ["split", ""], "is_p2p": False, "profiling_name": "nccl:all_reduce"}
+    entry |= {"collective_seq_id": 3, "time_created_ns": 1}
+    numbers = []
+    for ranks in ("[0, 1]", "[0, 1]", "[2, 3]"):
+        dump = {"entries": [entry], "pg_config": {"split": {"ranks": ranks}}}
+        monkeypatch.setattr(flight_recorder, "_dumps", lambda *_, dump=dump: [("nccl", dump)])
+        numbers.append(flight_recorder.latest_numbers(0))
+    assert numbers[0] == numbers[1] != numbers[2] and list(numbers[2].values()) == [3]

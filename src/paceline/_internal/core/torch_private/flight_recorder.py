@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -64,18 +65,25 @@ def latest_numbers(since_ns: int) -> dict[str, int]:
 def _collective_of(entry: dict[str, Any]) -> Collective:
     # NCCL closes a batch of sends with a "coalesced" entry, which not every rank has.
     is_shared = not entry["is_p2p"] and entry["profiling_name"] != "nccl:coalesced"
-    group = f"{entry['recorder']} {entry['process_group'][0]}"
-    return Collective(group, entry["collective_seq_id"] if is_shared else 0, entry["profiling_name"])
+    return Collective(entry["group"], entry["collective_seq_id"] if is_shared else 0, entry["profiling_name"])
 
 
 def _entries(since_ns: int, only_active: bool) -> list[dict[str, Any]]:
     entries = [
-        entry | {"recorder": recorder}
+        entry | {"recorder": recorder, "group": _group_key(recorder, entry["process_group"][0], dump)}
         for recorder, dump in _dumps(True, only_active)
         for entry in dump.get("entries", ())
         if entry["time_created_ns"] >= since_ns
     ]
     return sorted(entries, key=lambda entry: entry["time_created_ns"])
+
+
+def _group_key(recorder: str, name: str, dump: dict[str, Any]) -> str:
+    if recorder != "nccl":
+        return f"{recorder} {name}"
+    # In torch 2.9, the groups that `split_group` makes in one call have one name.
+    ranks = str(dump.get("pg_config", {}).get(name, {}).get("ranks"))
+    return f"{recorder} {name} {zlib.crc32(ranks.encode())}"
 
 
 def _dumps(with_entries: bool, only_active: bool) -> Iterator[tuple[str, dict[str, Any]]]:

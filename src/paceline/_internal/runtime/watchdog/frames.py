@@ -18,6 +18,8 @@ _FRAMEWORKS = tuple(f"{folder}{os.sep}" for folder in (PACKAGE_FOLDER, Path(torc
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _WRAPPERS = (CALL_FRAME_NAME, "wrapper", "decorate_context")
 _WAIT_CALL = re.compile(r"(?<!\bos)\.wait\(")
+_SYNCHRONIZING_LINE = re.compile(r"wait|synchronize|run_backward|\.(item|cpu|tolist)\(")
+_SYNCHRONIZING_FILE = re.compile(r"torch.(distributed.(?!checkpoint)|nn.parallel.)")
 
 
 def waits_for_ranks(frame: FrameType) -> bool:
@@ -38,6 +40,11 @@ def may_wait_for_collective(frame: FrameType, device: torch.device) -> bool:
     if "sleep(" in source:
         return False
     return device.type != "cpu" or frame.f_code.co_filename.startswith(_FRAMEWORKS) or not source or "wait" in source
+
+
+def surely_waits_for_collective(frame: FrameType) -> bool:
+    """Whether the call in this frame is known to need the unfinished collective. A long `torch.save` may not."""
+    return bool(_SYNCHRONIZING_LINE.search(_source(frame)) or _SYNCHRONIZING_FILE.search(frame.f_code.co_filename))
 
 
 def describe_stack(frame: FrameType | None) -> tuple[list[str], str]:

@@ -92,7 +92,7 @@ class StackSampler:
     def status(self) -> Status:
         wait, operation = self.wait, collective_log.open_operation(self._thread)
         goes_on = wait is not None and wait.cause in self._causes()
-        status = self._status_at(self._frame())
+        status = self._status_at(frame := self._frame())
         if operation is not None:
             status.waits_in = operation.label or (operation.group and status.called) or operation.kind
         if wait is not None and goes_on:
@@ -102,7 +102,8 @@ class StackSampler:
             elif wait.collective is not None:
                 name = wait.collective.name
                 status.waits_in = f"{status.called} ({name})" if status.called else name
-                status.needs = wait.collective[:2]
+                if frame is not None and frames.surely_waits_for_collective(frame):
+                    status.needs = wait.collective[:2]
             else:
                 status.waits_in = status.called or "wait"
             status.entered = flight_recorder.latest_numbers(self._start_ns)
