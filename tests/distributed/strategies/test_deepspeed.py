@@ -237,6 +237,16 @@ def test_several_plugins_in_one_run():
 
 
 @cases.on(2)
+def test_an_engine_that_the_script_keeps_trains_on_after_free_memory():
+    for stage in (2, 3):
+        accelerator, model, optimizer = prepared(stage)
+        accelerator.free_memory()
+        accelerator.backward(model(*own_rows()))
+        optimizer.step()
+        assert_weights(accelerator, model, plain_fit(Regressor(), 4))
+
+
+@cases.on(2)
 def test_a_model_can_be_given_a_new_engine():
     accelerator, engine, _ = prepared(2, gradient_accumulation_steps=2)
     accelerator.free_memory()

@@ -179,10 +179,11 @@ class Preparing(DataLoaders):
         return has_device_map(model)
 
     def free_memory(self, *objects: Any) -> list[None]:
-        """Forget everything that was prepared, and free its memory. Under DeepSpeed, training engines are destroyed.
+        """Forget everything that was prepared, and free its memory.
 
         Args:
             *objects: Your own references, as in `model, optimizer = accelerator.free_memory(model, optimizer)`.
+                Under DeepSpeed, the engines of the models among them are destroyed.
 
         Returns:
             `None` for each of `objects`, to assign over it.

@@ -168,7 +168,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         if not trainings:
             raise UsageError(
                 "DeepSpeed runs the backward pass, so first call accelerator.prepare(model, optimizer). "
-                "After free_memory, which destroys the engine, prepare the plain model again."
+                "After free_memory(model), which destroys the engine, prepare the plain model again."
             )
         involved = _reached_by(loss, trainings) if len(trainings) > 1 else trainings
         if len(involved) != 1:
@@ -197,14 +197,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         return state.whole_state(model, self.process.world)
 
     def teardown(self, released: Sequence[object]) -> None:
-        """An engine's hooks keep it alive until it is destroyed.
-
-        One that only evaluates is destroyed only on request: Trainer frees memory after TRL has prepared its
-        reference model.
-        """
-        for training in self._living():
-            training.driver.engine.destroy()
-        self._trainings.clear()
+        """An engine's hooks keep it alive until it is destroyed. The script may go on with one that it has kept."""
         self._schedulers = ()
         for model in released:
             if isinstance(model, nn.Module):
