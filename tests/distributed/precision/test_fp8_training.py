@@ -280,6 +280,22 @@ def test_o2_resumes_exactly_and_shares_checkpoints_with_plain_adam():
         torch.testing.assert_close(train(accelerator, model, optimizer, steps=3), unbroken, atol=tolerance, rtol=0)
 
 
+@cases.on(1)
+def test_o2_runs_a_function_that_the_script_put_around_step():
+    accelerator, calls = Accelerator(fp8_config={"opt_level": "O2"}), []
+    weights = [nn.Parameter(torch.ones(50)) for _ in range(2)]
+    wrapped, usual = (torch.optim.AdamW([each]) for each in weights)
+    step = wrapped.step
+    wrapped.step = lambda: calls.append(step())
+    optimizers = accelerator.prepare(wrapped, usual)
+    for _ in range(5):
+        weights[0].grad = weights[1].grad = torch.randn(50)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert len(calls) == 5 and round(first_moment_bytes_per_weight(optimizers[0])) == 1
+    assert torch.equal(*weights)
+
+
 @cases.on(2)
 def test_o2_adds_up_a_partial_gradient():
     accelerator, mesh = Accelerator(fp8_config={"opt_level": "O2"}), init_device_mesh("cpu", (2,))

@@ -95,3 +95,26 @@ def test_a_loop_may_unscale_and_then_leave_out_the_step():
     accelerator.backward(model(torch.tensor([2.0])).sum())
     optimizer.step()
     assert model.weight == -2
+
+
+@cases.on(1, 2)
+def test_fp16_weights_train_as_with_a_fused_optimizer_also_with_hooks_and_zero1():
+    for has_hook, shards in [(False, False), (True, False), (False, True), (True, True)]:
+        accelerator, model = fp16(64, shard_optimizer=shards), mlp().half()
+        device = accelerator.device
+        reference, scaler = copy.deepcopy(model).to(device), torch.amp.GradScaler(device.type, init_scale=64)
+        plain, optimizer = AdamW(reference.parameters(), eps=1e-3, fused=True), AdamW(model.parameters(), eps=1e-3)
+        if has_hook:
+            optimizer.register_step_post_hook(lambda *_: None)
+        model, optimizer = accelerator.prepare(model, optimizer)
+        for size in (1.0, 60000.0, 0.5):
+            inputs = torch.ones(2, 3, dtype=torch.float16, device=device)
+            accelerator.backward(model(inputs).sum() * size)
+            optimizer.step()
+            optimizer.zero_grad()
+            assert optimizer.step_was_skipped == (size > 1)
+            scaler.scale(reference(inputs).float().sum() * size).backward()
+            scaler.step(plain)
+            scaler.update()
+            plain.zero_grad()
+        torch.testing.assert_close(weights_of(model), weights_of(reference))

@@ -61,7 +61,12 @@ class Fusion(StepTransform):
         call.skips_on_device = False
         try:
             if private.has_step_hooks(optimizer) or replaced_step(optimizer):
-                # The script's code may change anything, and must not run for a step that is skipped.
+                # The script's code may change anything, and must not run for a step that the host can skip.
+                if call.is_scaled and _has_fp16_gradients(optimizer):
+                    self._select(selected, optimizer, (optimizer, call.closure), {})
+                    call.skips_on_device = _skips_on_device(optimizer, selected)
+                    while selected:
+                        selected.pop()[0]["fused"] = None
                 hook = optimizer.register_step_pre_hook(functools.partial(self._select, selected))
             else:
                 self._select(selected, optimizer, (optimizer, call.closure), {})
@@ -182,11 +187,18 @@ def _place_step_counts(parameters: list[torch.Tensor], states: list[Any], on_dev
 def _skips_on_device(optimizer: Optimizer, selected: _Selected) -> bool:
     """The scaler adds up the devices' flags, and the kernels skip only if the sum is exactly 1.
 
-    Under ZeRO-1 the ranks' answers could differ, and one that skipped on the host would miss the broadcasts.
+    Under ZeRO-1 the ranks' answers could differ, and one that skipped on the host would miss the broadcasts. With fp16
+    gradients that rank raises instead.
     """
     return (
         len(selected) == len(optimizer.param_groups)
         and len({each.device for _, parameters in selected for each in parameters}) == 1
         and not isinstance(optimizer, Adagrad)
-        and sharded_state_of(optimizer) is None
+        and (sharded_state_of(optimizer) is None or _has_fp16_gradients(optimizer))
     )
+
+
+def _has_fp16_gradients(optimizer: Optimizer) -> bool:
+    """The scaler refuses to unscale those, so only a fused kernel can."""
+    gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
+    return any(each is not None and each.dtype is torch.float16 for each in gradients)

@@ -26,16 +26,23 @@ _GAIN = 8.0
 
 
 class EightBitMoments(StepTransform):
-    """The state dict is that of plain Adam, so checkpoints move freely between the two."""
+    """The state dict is that of plain Adam, so checkpoints move freely between the two.
+
+    Args:
+        is_step_replaced: The script has put a function of its own around Adam's `step`.
+    """
 
     stage = Stage.EIGHT_BIT_MOMENTS
 
-    @torch.no_grad()
+    def __init__(self, is_step_replaced: bool = False) -> None:
+        self._is_step_replaced = is_step_replaced
+
     def step(self, proceed: Proceed, call: StepCall) -> Any:
+        if self._is_step_replaced:
+            return self._step_plainly(proceed, call)
         with torch.enable_grad():
             loss = None if call.closure is None else call.closure()
-        pairs = [(group, parameter) for group in call.optimizer.param_groups for parameter in group["params"]]
-        for index, (group, parameter) in enumerate(pairs):
+        for index, (group, parameter) in enumerate(_with_groups(call.optimizer)):
             if parameter.grad is not None:
                 self._update(parameter, call.optimizer.state[parameter], group, index)
         return loss
@@ -47,6 +54,25 @@ class EightBitMoments(StepTransform):
         for state in optimizer.state.values():
             self._compress(state)
 
+    def _step_plainly(self, proceed: Proceed, call: StepCall) -> Any:
+        """The script's function calls Adam's own `step`, so all first moments have their full size while it runs."""
+        states, pairs = call.optimizer.state, _with_groups(call.optimizer)
+        for group, parameter in pairs:
+            if states.get(parameter):
+                states[parameter] = _expanded(states[parameter])
+                if group["fused"]:
+                    states[parameter]["step"] = states[parameter]["step"].to(parameter.device)
+        try:
+            return proceed(call)
+        finally:
+            for index, (_, parameter) in enumerate(pairs):
+                if "exp_avg" in (state := states.get(parameter, {})):
+                    first = local_tensor(state["exp_avg"])
+                    self._compress(state)
+                    if parameter.grad is not None:
+                        _store(state, first, index)
+
+    @torch.no_grad()
     def _update(self, parameter: Any, state: dict[str, Any], group: dict[str, Any], index: int) -> None:
         if parameter.grad.is_sparse or parameter.is_complex():
             raise UsageError("The FP8 level O2 needs real parameters with dense gradients. Use O1.")
@@ -72,9 +98,7 @@ class EightBitMoments(StepTransform):
             **{name: group[name] for name in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
             decoupled_weight_decay=group["decoupled_weight_decay"],
         )
-        # Seeded by the step, so that replicas agree and a resumed run repeats the unbroken one.
-        generator = torch.Generator(second.device).manual_seed(int(state["step"]) * 1_000_003 + index)
-        local_tensor(state[MOMENT]).copy_(_round_randomly(_ratio(first, second), generator))
+        _store(state, first, index)
 
     @staticmethod
     @torch.no_grad()
@@ -98,13 +122,19 @@ def keep_first_moment_in_8_bits(optimizer: Optimizer) -> None:
     for option in ("capturable", "differentiable"):
         if any(group[option] for group in optimizer.param_groups):
             raise SettingError(f"The FP8 level O2 does not work with {option}=True. Remove it, or use the level O1.")
-    if replaced_step(optimizer):
-        raise SettingError(
-            "The FP8 level O2 would bypass the function that replaces this optimizer's step. Use "
-            "register_step_pre_hook and register_step_post_hook instead, or the level O1."
-        )
     vars(optimizer).pop(SKIPS_OVERFLOW, None)  # Only fused kernels skip an overflow.
-    install(optimizer, EightBitMoments())
+    install(optimizer, EightBitMoments(replaced_step(optimizer) is not None))
+
+
+def _with_groups(optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]]:
+    return [(group, parameter) for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _store(state: dict[str, Any], first: torch.Tensor, index: int) -> None:
+    second = local_tensor(state["exp_avg_sq"])
+    # Seeded by the step, so that replicas agree and a resumed run repeats the unbroken one.
+    generator = torch.Generator(second.device).manual_seed(int(state["step"]) * 1_000_003 + index)
+    local_tensor(state[MOMENT]).copy_(_round_randomly(_ratio(first, second), generator))
 
 
 def _local_gradient(parameter: Any) -> torch.Tensor:
