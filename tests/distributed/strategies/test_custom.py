@@ -13,6 +13,7 @@ from paceline import (
     Accelerator,
     DistributedDataParallelKwargs,
     FullyShardedDataParallelPlugin,
+    GradScalerKwargs,
     PacelineWarning,
     ParallelismConfig,
     SettingError,
@@ -172,6 +173,33 @@ def test_gradients_of_a_plain_backward_a_closure_and_an_unused_layer_are_reduced
         torch.testing.assert_close(model.state_dict(), reference.state_dict())
         model.zero_grad()
         reference.zero_grad()
+
+
+@cases.on(2)
+def test_all_ranks_skip_an_overflow_of_a_plain_backward_that_is_clipped():
+    handlers = [GradScalerKwargs(init_scale=64)]
+    accelerator, model = Accelerator(strategy=Mean(), mixed_precision="fp16", kwargs_handlers=handlers), nn.Linear(1, 1)
+    model, optimizer = accelerator.prepare(model, sgd(model))
+    before = copy.deepcopy(model.state_dict())
+    accelerator.scaler.scale(model(torch.tensor([60000.0 * accelerator.process_index])).sum()).backward()
+    accelerator.clip_grad_norm_(model.parameters(), MAX_NORM)
+    optimizer.step()
+    assert optimizer.step_was_skipped and accelerator.scaler.get_scale() == 32
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+@cases.on(2)
+def test_after_free_memory_a_model_must_be_prepared_again():
+    accelerator, model = Accelerator(strategy=TopHalf()), network()
+    model, optimizer = accelerator.prepare(model, sgd(model))
+    accelerator.free_memory()
+    accelerator.backward(loss_of(model, rows(2)[accelerator.process_index]))
+    with pytest.raises(UsageError, match=r"to prepare\(\) again"):
+        optimizer.step()
+    model, optimizer = accelerator.prepare(model, optimizer)
+    optimizer.step()
+    weights = accelerator.gather(model[0].weight.detach()[None])
+    assert torch.equal(*weights) and not torch.equal(weights[0], network()[0].weight)
 
 
 @cases.on(2)

@@ -168,6 +168,7 @@ class Stepping(AcceleratorBase):
         scaling = self._strategy.precision.scaling
         if scaling is None or not self.sync_gradients:
             return
+        self._strategy.before_unscaling()
         chosen = self._loop.prepared.optimizers if optimizer is None else optimizer
         for each in [chosen] if isinstance(chosen, Optimizer) else chosen:
             scaling.unscale(each.optimizer if isinstance(each, AcceleratedOptimizer) else each)

@@ -146,6 +146,9 @@ class Strategy:
         """Let ranks run different numbers of steps."""
         return nullcontext()
 
+    def before_unscaling(self) -> None:
+        """The gradient scaler is about to look for an overflow, and all ranks must get the same answer."""
+
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
         """The optimizer is about to step."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -100,6 +101,10 @@ class CustomStrategyAdapter(ReplicaStrategy):
         self.distributed_type = distributed_type_for(process.device, process.place.size)
         self.state = _CustomState(process, custom) if _overrides(custom, "state_dict") else self.state
         self._custom = custom
+        self._forgotten: list[weakref.ref[nn.Module]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_forgotten": []}
 
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
@@ -126,8 +131,21 @@ class CustomStrategyAdapter(ReplicaStrategy):
         prepared.add_transform(ReplicaSync(self.replicas))
         return prepared
 
+    def before_step(self, optimizer: AcceleratedOptimizer) -> None:
+        for model in (known() for known in self._forgotten):
+            if model is not None and not self.replicas.follows(model):
+                unreduced = set(model.parameters()).difference(self.replicas.parameters())
+                if any(each.grad is not None and each in unreduced for each in optimizer.parameters()):
+                    raise UsageError(
+                        f"free_memory has torn {type(self._custom).__name__} down, so this model's gradients are no "
+                        "longer reduced. Pass the model and its optimizer to prepare() again."
+                    )
+        super().before_step(optimizer)
+
     def teardown(self, released: Sequence[object]) -> None:
-        self.replicas.forget_models()
+        forgotten = self.replicas.forget_models()
+        if self.process.world.size > 1:
+            self._forgotten += forgotten
         self._custom.teardown()
 
 

@@ -52,9 +52,10 @@ class Replicas:
     def follows(self, model: nn.Module) -> bool:
         return any(known() is bare(model) for known in self._models)
 
-    def forget_models(self) -> None:
-        self._models.clear()
+    def forget_models(self) -> list[weakref.ref[nn.Module]]:
+        forgotten, self._models = self._models, []
         self._changed.clear()
+        return forgotten
 
     @contextmanager
     def paused(self, model: nn.Module) -> Iterator[None]:
@@ -145,6 +146,9 @@ class ReplicaStrategy(Strategy):
         if self.process.world.size > 1:
             raise UnsupportedError("join_uneven_inputs needs DDP, which this run does not use. Remove it: loaders pad.")
         return super().join(joinables)
+
+    def before_unscaling(self) -> None:
+        self.replicas.catch_up()
 
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
         self.replicas.catch_up()
