@@ -8,7 +8,13 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from paceline import Accelerator, FullyShardedDataParallelPlugin, GradScalerKwargs, SettingError
+from paceline import (
+    Accelerator,
+    DataLoaderConfiguration,
+    FullyShardedDataParallelPlugin,
+    GradScalerKwargs,
+    SettingError,
+)
 from paceline.callbacks import Callback, StepEvent
 from tests.support.callbacks import Log, logged
 from tests.support.checkpoints import Job, assert_same
@@ -214,6 +220,47 @@ def test_callbacks_may_differ_from_those_of_the_run_that_saved(folder):
     with paceline_warnings() as warned:
         Job(project_dir=folder / "one").accelerator.resume()
     assert "callback_Counter_0" in warned[0]
+
+
+@cases.on(1)
+def test_a_callback_keeps_its_saved_state_when_another_of_its_class_has_left(folder):
+    def counted():
+        job, counters = Job(project_dir=folder), [Counter(), Counter()]
+        return job, counters, [job.accelerator.add_callback(each) for each in counters]
+
+    job, _, handles = counted()
+    handles[0].remove()
+    job.train().accelerator.save_state()
+    job, counters, _ = counted()
+    with paceline_warnings():
+        job.accelerator.resume()
+    assert [each.counts["steps"] for each in counters] == [0, 2]
+
+
+@cases.on(1)
+def test_an_exception_in_the_loop_abandons_its_batch_and_ends_no_step():
+    accelerator = Accelerator()
+    log, first, _ = logged(accelerator), one_weight(accelerator), one_weight(accelerator)
+    with pytest.raises(ZeroDivisionError):
+        for index in accelerator.prepare(DataLoader([1, 0])):
+            update(accelerator, *first)
+            assert 1 / int(index)
+    assert [each.is_abandoned for each in log.batches] == [False, True] and len(log.steps) == 1
+    accelerator.end_training()
+    assert log.events[-3:] == ["end", 2, "teardown"]
+
+
+@cases.on(2)
+def test_a_rank_without_any_batch_joins_a_collective_in_on_batch_end():
+    class Total(Callback):
+        def on_batch_end(self, batch):
+            totals.append(accelerator.reduce(torch.tensor(batch.samples)).item())
+
+    accelerator, totals = Accelerator(dataloader_config=DataLoaderConfiguration(even_batches=False)), []
+    accelerator.add_callback(Total())
+    with paceline_warnings():
+        list(accelerator.prepare(DataLoader(range(1), 2)))
+    assert totals == [1]
 
 
 @one_group.on(1, 2)

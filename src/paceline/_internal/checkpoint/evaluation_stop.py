@@ -1,7 +1,7 @@
 """Stopping on a signal in the middle of an evaluation.
 
 An evaluation may run on one rank only, and may or may not communicate, so no collective can be added to its batches.
-The ranks meet in torch's key-value store instead, and go on evaluating unless all come to the same batch.
+The ranks wait for each other in torch's key-value store instead, and go on unless all come to the same batch.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class EvaluationStop:
         try:
             if self._timeouts >= _MOST_TIMEOUTS or not self._is_requested(was_signalled) or not self._can_save():
                 return False
-            is_agreed = self._meet(current.batches, _PATIENCE + 2 * batch_seconds)
+            is_agreed = self._wait_for_all(current.batches, _PATIENCE + 2 * batch_seconds)
         except DistError:  # The rank that hosts the store has finished its part of the evaluation, and exited.
             self._timeouts = _MOST_TIMEOUTS
             return False
@@ -99,8 +99,8 @@ class EvaluationStop:
 
     def _schedule(self) -> list[Any]:
         prepared = self._run.loop.prepared
-        rates = [float(group.get("lr") or 0) for each in prepared.optimizers for group in each.param_groups]
-        return [*rates, *(getattr(each, "last_epoch", None) for each in prepared.schedulers)]
+        lrs = [float(group.get("lr") or 0) for each in prepared.optimizers for group in each.param_groups]
+        return [*lrs, *(getattr(each, "last_epoch", None) for each in prepared.schedulers)]
 
     def _store(self) -> Any:
         group = self._run.world.cpu_group
@@ -117,7 +117,7 @@ class EvaluationStop:
         self._latest_poll = time.monotonic()
         return bool(self._store().check([_topic]))
 
-    def _meet(self, batch: int, patience: float) -> bool:
+    def _wait_for_all(self, batch: int, patience: float) -> bool:
         """Wait at this batch while no rank is further on, and those behind are catching up."""
         store, size = self._store(), self._run.world.size
         decision, furthest, moves = (f"{self._evaluation}/{key}" for key in (batch, "furthest", "moves"))

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class BatchEvent:
     """A batch that a prepared loader gives to this rank's loop.
 
@@ -22,6 +22,7 @@ class BatchEvent:
         samples: How many of them are real. The rest are repeats that pad the end of an epoch.
         is_padding: The whole batch only keeps this rank in step with the others, and counts for nothing.
         is_last: No batch follows in this epoch.
+        is_abandoned: True in `on_batch_end` if the loop has let go of the loader, by `break` or by an exception.
     """
 
     batch: Any
@@ -31,6 +32,7 @@ class BatchEvent:
     samples: int
     is_padding: bool
     is_last: bool
+    is_abandoned: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,9 @@ class Callback:
 
     def on_batch_end(self, batch: BatchEvent) -> None:
         """The loop has asked for the next batch, or has let go of the loader.
+
+        In the second case `batch.is_abandoned` is true. An exception may be ending this rank alone, so do not
+        communicate or save then.
 
         Args:
             batch: The object that `on_batch_start` was given.

@@ -209,9 +209,9 @@ class PreparedLoader(DataLoader[Any]):
                     is_complete = True
                 finally:
                     if is_complete or not is_finalizing():
-                        current.answer_idle_ranks()
                         if self.owner is not None:
                             self.owner.batch_ends(current, is_complete)
+                        current.answer_idle_ranks()  # Only now, since a callback may have communicated.
             self.progress.finish(current)
         finally:
             if not is_finalizing():

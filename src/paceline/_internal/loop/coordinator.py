@@ -111,10 +111,12 @@ class StepCoordinator(LoaderListener, StepControl):
         self.policy.batch_ends(current)
         self.strategy.batch_ends(current)
         self.finished_iteration = current if current.is_last else None
-        if current in self._step_iterations:
+        # An exception may be ending this rank alone, and callbacks count on all ranks to end a step together.
+        if is_complete and current in self._step_iterations:
             self.end_step()
         if current in self._batch_events:
             event, methods = self._batch_events.pop(current)
+            event.is_abandoned = not is_complete
             for method in methods:
                 if method in self.callbacks.on_batch_end:
                     method(event)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +48,7 @@ class CallbackList:
     after_reset: Methods
 
     def __init__(self) -> None:
-        self._use([])
+        self._use({})
 
     def add(self, callback: Callback) -> CallbackHandle:
         name = type(callback).__name__
@@ -57,27 +57,21 @@ class CallbackList:
             raise SettingError(f"add_callback got {given}. Pass an instance of a subclass of paceline's Callback.")
         if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
             raise SettingError(f"{name} has only one of state_dict and load_state_dict. A checkpoint needs both.")
-        if any(each is callback for each in self._callbacks):
+        if any(each is callback for each in self._callbacks.values()):
             raise SettingError(f"This {name} has been added already, and would get every event twice. Add it once.")
-        self._use([*self._callbacks, callback])
+        key = next(each for index in itertools.count() if (each := f"{name}_{index}") not in self._callbacks)
+        self._use(self._callbacks | {key: callback})
         return CallbackHandle(self, callback)
 
     def remove(self, callback: Callback) -> None:
-        self._use([each for each in self._callbacks if each is not callback])
+        self._use({key: each for key, each in self._callbacks.items() if each is not callback})
 
     def with_state(self) -> dict[str, Any]:
-        """The callbacks that are checkpointed, named by class, so that adding another kind renames none of them."""
-        seen: Counter[str] = Counter()
-        named = {}
-        for callback in self._callbacks:
-            if hasattr(callback, "state_dict"):
-                name = type(callback).__name__
-                named[f"{name}_{seen[name]}"] = callback
-                seen[name] += 1
-        return named
+        """The callbacks that are checkpointed, by names that no other callback's coming or going changes."""
+        return {key: each for key, each in self._callbacks.items() if hasattr(each, "state_dict")}
 
-    def _use(self, callbacks: list[Callback]) -> None:
-        self._callbacks = callbacks
+    def _use(self, named: dict[str, Callback]) -> None:
+        self._callbacks, callbacks = named, named.values()
         for event in CallbackList.__annotations__:
             listeners = (each for each in callbacks if hasattr(Callback, event) or isinstance(each, InternalCallback))
             methods, default = (getattr(each, event) for each in listeners), getattr(InternalCallback, event)
