@@ -54,7 +54,7 @@ def measure(arguments):
     for _ in range(arguments.rounds):
         stop_watchdog()
         times["off"] += [step() for _ in range(arguments.steps)]
-        init_process_group.adopt_group(process.place(), process.current().device)
+        init_process_group.adopt_group(process.rank_info(), process.current().device)
         times["on"] += [step() for _ in range(arguments.steps)]
         thread_seconds += cpu_time_of_watchdog()
         collectives += sum(operations[-1][0] for operations in collective_log.recent_operations().values())

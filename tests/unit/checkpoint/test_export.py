@@ -117,6 +117,6 @@ def test_who_writes(tmp_path, monkeypatch, rank, local_rank, on_each_node, write
     from paceline._internal.runtime import process
     from paceline._internal.runtime.environments import detect
 
-    monkeypatch.setattr(process, "place", lambda: detect.RankInfo(rank, 4, local_rank))
+    monkeypatch.setattr(process, "rank_info", lambda: detect.RankInfo(rank, 4, local_rank))
     utils.save(1, tmp_path / "file", save_on_each_node=on_each_node)
     assert (tmp_path / "file").exists() == writes

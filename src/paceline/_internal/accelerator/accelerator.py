@@ -172,7 +172,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         ddp_handler = options.handler(DistributedDataParallelKwargs)
         options.shard_optimizer = resolve_shard_optimizer(shard_optimizer, ddp_handler)
         joined = process.init(cpu, **_group_options(options.handler(InitProcessGroupKwargs)))
-        self._take_place(joined)
+        self._set_rank(joined)
         precision = Precision(mode, self.device, options.handlers, fp8_config)
         self._strategy = select_strategy(joined, precision, options, strategy)
         self._loop = StepCoordinator(self._strategy, plugin, batch_size)

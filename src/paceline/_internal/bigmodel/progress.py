@@ -21,7 +21,7 @@ def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     def advance(count: int) -> None:
         nonlocal bar, done
         done += count
-        if bar is None and done < total_bytes and time.monotonic() >= due and process.place().local_rank == 0:
+        if bar is None and done < total_bytes and time.monotonic() >= due and process.rank_info().local_rank == 0:
             bar = stack.enter_context(_bar())
             bar.add_task(label, total=total_bytes)
         if bar is not None:

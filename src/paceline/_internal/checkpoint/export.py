@@ -70,8 +70,8 @@ def load(f: Any, map_location: Any = None, **kwargs: Any) -> Any:
 
 
 def is_writer(on_each_node: bool) -> bool:
-    place = process.place()
-    return (place.local_rank if on_each_node else place.rank) == 0
+    own = process.rank_info()
+    return (own.local_rank if on_each_node else own.rank) == 0
 
 
 def save_weights(

@@ -175,7 +175,9 @@ def prepare_data_loader(
     """
     joined = process.current()
     rank, size = (
-        _data_shard(torch_device_mesh) if torch_device_mesh is not None else (joined.place.rank, joined.place.size)
+        _data_shard(torch_device_mesh)
+        if torch_device_mesh is not None
+        else (joined.rank_info.rank, joined.rank_info.size)
     )
     is_own = num_processes in (None, size) and process_index in (None, rank)
     if dispatch_batches is None and not put_on_device:

@@ -49,7 +49,7 @@ class AcceleratedScheduler:
         self.optimizers = optimizers if isinstance(optimizers, Sequence) else [optimizers]
         self.step_with_optimizer = step_with_optimizer
         self.split_batches = split_batches
-        self.advances_per_step = 1 if split_batches else process.place().size
+        self.advances_per_step = 1 if split_batches else process.rank_info().size
         self.control: StepControl | None = None
         self._warnings = process.Warnings()
 

@@ -36,13 +36,13 @@ def wait_for_stream(device: torch.device) -> None:
         torch.accelerator.current_stream(device).synchronize()
 
 
-def select_device(place: RankInfo, cpu: bool) -> torch.device:
+def select_device(rank_info: RankInfo, cpu: bool) -> torch.device:
     """Choose this process's device, and make it the current one."""
     if cpu:
         return CPU
     requested = TORCH_DEVICE.resolve()
     if requested.value is None and xla.is_wanted():
-        return xla.connect(place)
+        return xla.connect(rank_info)
     if requested.value is not None:
         try:
             device = torch.device(requested.value)
@@ -55,27 +55,27 @@ def select_device(place: RankInfo, cpu: bool) -> torch.device:
     if device.type == "cpu":
         return CPU
     if device.type == "mps":
-        if place.size > 1:
+        if rank_info.size > 1:
             raise UnsupportedError("Processes cannot share an MPS device. Run one process, or pass --cpu.")
         return device
     if device.index is None:
-        device = torch.device(device.type, _device_index(place, device.type))
+        device = torch.device(device.type, _device_index(rank_info, device.type))
     torch.accelerator.set_device_index(device.index)
     return device
 
 
-def _device_index(place: RankInfo, device_type: str) -> int:
-    if not place.launched:
+def _device_index(rank_info: RankInfo, device_type: str) -> int:
+    if not rank_info.launched:
         return torch.accelerator.current_device_index()
     count = torch.accelerator.device_count()
     if count == 1:  # A scheduler may show each process its own device only.
         return 0
-    if place.local_rank >= count:
+    if rank_info.local_rank >= count:
         raise SettingError(
-            f"This is process {place.local_rank + 1} on a node with {count} {device_type} devices. "
+            f"This is process {rank_info.local_rank + 1} on a node with {count} {device_type} devices. "
             f"Start at most {count} processes on it, or pass --cpu."
         )
-    return place.local_rank
+    return rank_info.local_rank
 
 
 def distributed_type_for(device: torch.device, processes: int) -> DistributedType:

@@ -47,7 +47,7 @@ class MultiProcessAdapter(_Adapter):
                 if turn == world.rank:
                     self.logger.log(level, msg, *args, **kwargs)
                 world.barrier()
-        elif self.isEnabledFor(level) and (not main_process_only or process.place().rank == 0):
+        elif self.isEnabledFor(level) and (not main_process_only or process.rank_info().rank == 0):
             self.logger.log(level, msg, *args, **kwargs)
 
     def warning_once(self, msg: object, *args: object, **kwargs: Any) -> None:
@@ -86,6 +86,6 @@ def tqdm(*args: Any, main_process_only: bool = True, **kwargs: Any) -> Any:
         main_process_only: False shows a bar on every rank.
         **kwargs: The keyword arguments of `tqdm`.
     """
-    if main_process_only and process.place().local_rank != 0:
+    if main_process_only and process.rank_info().local_rank != 0:
         kwargs["disable"] = True
     return require("tqdm.auto", "A progress bar").tqdm(*args, **kwargs)

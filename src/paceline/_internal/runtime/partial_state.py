@@ -40,7 +40,7 @@ class PartialState(RankHelpers):
         uses_deepspeed = USE_DEEPSPEED.resolve().value
         if uses_deepspeed:
             joined = connected(joined)
-        self._take_place(joined)
+        self._set_rank(joined)
         self.backend = joined.backend
         self.distributed_type = distributed_type_for(self.device, self.num_processes)
         if uses_deepspeed:

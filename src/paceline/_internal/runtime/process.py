@@ -28,7 +28,7 @@ from paceline._internal.runtime.watchdog.watchdog import stop_watchdog
 
 @dataclass(frozen=True)
 class DistributedContext:
-    place: RankInfo
+    rank_info: RankInfo
     device: torch.device
     world: Group
     backend: str | None
@@ -55,7 +55,7 @@ def init(
     else:
         _adjust_group(_current, backend, timeout)
         if cpu or not _device_is_settled:
-            _current = replace(_current, device=select_device(_current.place, cpu))
+            _current = replace(_current, device=select_device(_current.rank_info, cpu))
     _device_is_settled = True
     return _current
 
@@ -82,14 +82,14 @@ def destroy() -> None:
         dist.destroy_process_group()
 
 
-def place() -> RankInfo:
+def rank_info() -> RankInfo:
     """This process's rank and the world size, without connecting."""
-    return _current.place if _current is not None else _place_in_group()
+    return _current.rank_info if _current is not None else _rank_in_group()
 
 
 def warn(message: str, every_process: bool = False) -> None:
     """Warn at the caller's line, on the main process unless the cause is particular to this one."""
-    if not every_process and place().rank != 0:
+    if not every_process and rank_info().rank != 0:
         return
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(str(PACKAGE_FOLDER)):
@@ -113,7 +113,7 @@ def _default_group() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
-def _place_in_group() -> RankInfo:
+def _rank_in_group() -> RankInfo:
     found, group = detect_rank(), _default_group()
     if group is None:
         return found
@@ -122,7 +122,7 @@ def _place_in_group() -> RankInfo:
 
 
 def _connect(cpu: bool, backend: str | None, init_method: str | None, timeout: timedelta | None) -> DistributedContext:
-    found = _place_in_group()
+    found = _rank_in_group()
     device = select_device(found, cpu)
     if ENABLE_CPU_AFFINITY.resolve().value:
         set_numa_affinity(found.local_rank)

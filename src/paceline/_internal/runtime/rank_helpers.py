@@ -27,11 +27,11 @@ class RankHelpers:
     process_index: int
     local_process_index: int
 
-    def _take_place(self, joined: process.DistributedContext) -> None:
+    def _set_rank(self, joined: process.DistributedContext) -> None:
         self.device = joined.device
-        self.num_processes = joined.place.size
-        self.process_index = joined.place.rank
-        self.local_process_index = joined.place.local_rank
+        self.num_processes = joined.rank_info.size
+        self.process_index = joined.rank_info.rank
+        self.local_process_index = joined.rank_info.local_rank
 
     @property
     def use_distributed(self) -> bool:

@@ -34,7 +34,7 @@ def set_seed(seed: int, device_specific: bool = False, deterministic: bool = Fal
         deterministic: Also make torch use deterministic algorithms.
     """
     global _seed_offset
-    _seed_offset = process.place().rank if device_specific else 0
+    _seed_offset = process.rank_info().rank if device_specific else 0
     seed += _seed_offset
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -22,7 +22,7 @@ def is_wanted() -> bool:
     return wanted.value if wanted.is_given else tpu.has_tpu()
 
 
-def connect(place: RankInfo) -> torch.device:
+def connect(rank_info: RankInfo) -> torch.device:
     """Start the runtime, with one device for this process."""
     global _device
     if _device is not None:
@@ -32,11 +32,11 @@ def connect(place: RankInfo) -> torch.device:
     if runtime.is_spmd():
         raise UnsupportedError("XLA's SPMD mode is not supported. Remove use_spmd(), and launch a process per chip.")
     if is_tpu and not tpu.is_running():
-        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", place.size))
-        tpu.claim_chip(place.local_rank, local_size, is_alone=place.size == 1)
-    if runtime.world_size() != (place.size if is_tpu else 1):
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", rank_info.size))
+        tpu.claim_chip(rank_info.local_rank, local_size, is_alone=rank_info.size == 1)
+    if runtime.world_size() != (rank_info.size if is_tpu else 1):
         raise UsageError(
-            f"XLA has connected {runtime.world_size()} devices, but the job has {place.size} processes. Start it with "
+            f"XLA has connected {runtime.world_size()} devices, but the job has {rank_info.size} ranks. Start it with "
             "`paceline launch --tpu` or notebook_launcher in place of torch_xla.launch or xmp.spawn, and make the "
             "Accelerator before anything else uses the device."
         )

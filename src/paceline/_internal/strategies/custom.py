@@ -98,7 +98,7 @@ class CustomStrategyAdapter(ReplicaStrategy):
         self, process: DistributedContext, precision: Precision, options: StrategyOptions, custom: CustomStrategy
     ) -> None:
         super().__init__(process, precision, options, Replicas(process.world, custom.reduce_gradients))
-        self.distributed_type = distributed_type_for(process.device, process.place.size)
+        self.distributed_type = distributed_type_for(process.device, process.rank_info.size)
         self.state = _CustomState(process, custom) if _overrides(custom, "state_dict") else self.state
         self._custom = custom
         self._forgotten: list[weakref.ref[nn.Module]] = []

@@ -208,7 +208,7 @@ class ParallelismConfig:
         Args:
             joined: This rank's place in the job.
         """
-        self.check(joined.place.size)
+        self.check(joined.rank_info.size)
         return mesh_of(joined, self.sizes)
 
     def build_device_mesh(self, device_type: str) -> DeviceMesh:

@@ -36,7 +36,7 @@ _OTHER_THAN_DDP = (
 )
 _STRATEGIES = (
     *_OTHER_THAN_DDP,
-    _Entry("one process", "base:Strategy", lambda process, _: process.place.size == 1),
+    _Entry("one process", "base:Strategy", lambda process, _: process.rank_info.size == 1),
     _Entry("ZeRO-1", "ddp.zero1_strategy:ZeRO1Strategy", lambda _, asked: asked.shard_optimizer.value),
     _Entry("DDP", "ddp.strategy:DDPStrategy", lambda *_: True),
 )

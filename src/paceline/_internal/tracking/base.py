@@ -19,7 +19,7 @@ Values = Mapping[str, Any]
 
 
 def runs_here(tracker: Any) -> bool:
-    return not getattr(tracker, "main_process_only", True) or process.place().rank == 0
+    return not getattr(tracker, "main_process_only", True) or process.rank_info().rank == 0
 
 
 def on_main_process(function: _Method) -> _Method:

@@ -102,7 +102,7 @@ class TrackerSession:
     def _remember_runs(self) -> None:
         runs = {each.name: each.run_id for each in self._trackers if isinstance(each.run_id, str)}
         file = self._runs_file()
-        if runs and file is not None and self._found_checkpoint is not None and process.place().rank == 0:
+        if runs and file is not None and self._found_checkpoint is not None and process.rank_info().rank == 0:
             file.parent.mkdir(parents=True, exist_ok=True)
             partial = file.with_suffix(".partial")
             partial.write_text(json.dumps(runs), encoding="utf-8")

@@ -85,7 +85,7 @@ def find_executable_batch_size(
 @contextlib.contextmanager
 def voting_group() -> Iterator[Group]:
     """A process group of its own, so that a vote is never mistaken for a collective that another rank is stuck in."""
-    if process.place().size == 1:
+    if process.rank_info().size == 1:
         yield Group()
         return
     world = process.current().world

@@ -19,10 +19,10 @@ class StartupBarrier:
     torchrun keeps its store over restarts, and its count of restarts can differ between nodes.
     """
 
-    def __init__(self, store: Any, place: RankInfo) -> None:
-        self._store, self._place, self._start = store, place, time.monotonic()
+    def __init__(self, store: Any, rank_info: RankInfo) -> None:
+        self._store, self._rank_info, self._start = store, rank_info, time.monotonic()
         self.name = ""
-        if place.rank == 0:
+        if rank_info.rank == 0:
             self.name = str(store.add("count", 1))
             store.set("state", f"open {self.name}")
 
@@ -36,8 +36,8 @@ class StartupBarrier:
         return min(0.5, 0.005 + self.seconds / 20)
 
     def is_complete(self) -> bool:
-        if self._place.rank == 0:
-            if self._store.add(f"arrived/{self.name}", 0) < self._place.size - 1:
+        if self._rank_info.rank == 0:
+            if self._store.add(f"arrived/{self.name}", 0) < self._rank_info.size - 1:
                 return False
             self._store.set("state", f"complete {self.name}")
             return True

@@ -116,7 +116,7 @@ def _hook_named(option: str, value: object, names: list[str]) -> DDPCommunicatio
 class DDPStrategy(Strategy):
     def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(process, precision, options)
-        self.distributed_type = distributed_type_for(process.device, process.place.size)
+        self.distributed_type = distributed_type_for(process.device, process.rank_info.size)
         self.state = DDPState(process)
         self._viewed: weakref.WeakKeyDictionary[DistributedDataParallel, BucketViews] = weakref.WeakKeyDictionary()
 

@@ -50,7 +50,7 @@ def export_device_index(process: DistributedContext) -> None:
 def require_true_local_ranks(config: HfDeepSpeedConfig, process: DistributedContext) -> None:
     """Refuse the options that need `LOCAL_RANK` to be a rank, if it is not one everywhere. All ranks call."""
     options = [key for key in _NEED_LOCAL_RANKS if config.is_true(key)] if process.world.size > 1 else []
-    if options and process.world.any(_device_index(process) != process.place.local_rank):
+    if options and process.world.any(_device_index(process) != process.rank_info.local_rank):
         raise UnsupportedError(
             f"{options[0]} needs each rank's GPU to have the number of its local rank, and here it has not. Let every "
             "task see all GPUs of its node (with Slurm, --gpus-per-node in place of --gpus-per-task), or turn it off."
@@ -58,4 +58,4 @@ def require_true_local_ranks(config: HfDeepSpeedConfig, process: DistributedCont
 
 
 def _device_index(process: DistributedContext) -> int:
-    return process.place.local_rank if process.device.index is None else process.device.index
+    return process.rank_info.local_rank if process.device.index is None else process.device.index

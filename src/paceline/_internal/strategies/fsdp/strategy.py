@@ -50,7 +50,7 @@ class FSDPStrategy(ShardedStrategyBase):
         super().__init__(connected(process), precision, options)
         plugin = options.fsdp_plugin
         self.distributed_type = (
-            DistributedType.FSDP if plugin else distributed_type_for(process.device, process.place.size)
+            DistributedType.FSDP if plugin else distributed_type_for(process.device, process.rank_info.size)
         )
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         # An ordered set: unscaling is a collective.
@@ -235,7 +235,7 @@ class FSDPStrategy(ShardedStrategyBase):
 
     @functools.cached_property
     def _ranks_per_node(self) -> int:
-        local_ranks: list[int] = self.process.world.all_gather_object("HYBRID_SHARD", self.process.place.local_rank)
+        local_ranks: list[int] = self.process.world.all_gather_object("HYBRID_SHARD", self.process.rank_info.local_rank)
         count = max(local_ranks) + 1
         if local_ranks != list(range(count)) * (len(local_ranks) // count):
             raise SettingError(

@@ -39,7 +39,7 @@ class RecompilationMonitor(Callback):
         self._backwards = 0
 
     def announce(self) -> None:
-        if not self._has_announced and process.place().rank == 0:
+        if not self._has_announced and process.rank_info().rank == 0:
             print(
                 "paceline: XLA compiles the first steps, so they are slow. Each new batch shape compiles again, so a "
                 "short last batch is padded with repeats, which gather_for_metrics removes.",
