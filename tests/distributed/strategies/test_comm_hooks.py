@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from paceline import Accelerator, DDPCommunicationHookType, DistributedDataParallelKwargs, SettingError
 from tests.support.harness import Cases
@@ -47,6 +48,23 @@ def test_powersgd_compresses_and_makes_up_for_it_over_time():
         assert error(last, exact) > 0.05 and error(mean, exact) < error(last, exact) / 2
     with pytest.raises(SettingError, match=r"PowerSGD refuses.*'rank'"):
         mean_gradients(comm_hook="power_sgd", comm_state_option={"rank": 2})
+
+
+@cases.on(2)
+def test_a_kept_gradient_stays_while_a_hook_holds_a_bucket_that_ddp_has_replaced():
+    accelerator, buffers, kept = Accelerator(), [], []
+    model = accelerator.prepare(nn.Linear(2, 1))
+
+    def hook(state, bucket):
+        buffers.append(bucket.buffer())
+        return allreduce_hook(None, bucket)
+
+    model.register_comm_hook(None, hook)
+    for step in range(4):
+        model.zero_grad()
+        accelerator.backward(model(torch.full((2,), float(step))).sum())
+        kept.append(model.module.weight.grad)
+    assert [each.tolist() for each in kept] == [[[step, step]] for step in range(4)]
 
 
 @cases.on(2)

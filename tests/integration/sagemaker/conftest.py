@@ -88,7 +88,7 @@ class Cloud:
 
 @pytest.fixture
 def cloud(tmp_path, endpoint, monkeypatch, capsys):
-    for name in [name for name in os.environ if name.startswith(("AWS_", "SM_"))]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "SM_", "PACELINE_"))]:
         monkeypatch.delenv(name)
     environment = {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1"}
     environment |= {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": SECRET}

@@ -86,9 +86,9 @@ class _Bucket:
     @torch.no_grad()
     def move(self) -> None:
         """The views that DDP hands out are the very tensors that it writes to, so they can be pointed elsewhere."""
-        flat = self.flat()
-        if flat is not None and not self._unseen_bytes:
-            storage = flat.clone().untyped_storage()
-            for tensor in (flat, *(view() for view in self._views.values())):
-                assert tensor is not None, "DDP has dropped a view of a bucket that it still uses."
+        tensors = [tensor for each in (self.flat, *self._views.values()) if (tensor := each()) is not None]
+        # Without its views, it is a bucket that DDP has replaced, and that a hook or a collective's work still holds.
+        if len(tensors) > len(self._views) and not self._unseen_bytes:
+            storage = tensors[0].clone().untyped_storage()
+            for tensor in tensors:
                 tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
