@@ -41,7 +41,7 @@ TWO_DEVICES = """
 import time, torch, torch_xla
 from paceline._internal.core.errors import UsageError
 from paceline._internal.runtime import xla
-from paceline._internal.runtime.environments.detect import Place
+from paceline._internal.runtime.environments.detect import RankInfo
 
 def average(rank):
     tensors = [torch.full((size,), 1.0 + 2 * rank).to(torch_xla.device()) for size in (1, 2)]
@@ -52,7 +52,7 @@ def average(rank):
     torch_xla.sync()
     assert [each.tolist() for each in tensors] == [[2], [2, 2]]
     try:
-        xla.connect(Place())
+        xla.connect(RankInfo())
     except UsageError as error:
         print(error)
 
