@@ -1,5 +1,6 @@
 """The process groups that Paceline makes: their timeouts, their descriptors, and a connection that fails."""
 
+import contextlib
 import os
 import resource
 import time
@@ -69,19 +70,21 @@ def test_a_wait_may_last_longer_than_connecting_may():
 
 @cases.on(2)
 def test_the_limit_on_descriptors_is_raised_for_the_sockets():
-    start_afresh()
-    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
-    tight = max(map(int, os.listdir("/dev/fd"))) + 12
-    resource.setrlimit(resource.RLIMIT_NOFILE, (tight, usual[1]))
+    Accelerator()
+    usual, files = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 20, usual[1]))
     try:
-        Accelerator()
-        world = process.current().world
-        assert world.cpu_group is not world.device_group and background_group(world) is not None
-        assert psutil.Process().num_fds() > tight
+        with contextlib.suppress(OSError):
+            while True:
+                files.append(os.open(os.devnull, os.O_RDONLY))
+        os.close(files.pop())
+        assert new_groups.another_cpu_group(process.current().world) is not None
         new_groups.allow_descriptors(1000)
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= min(psutil.Process().num_fds() + 1000, usual[1])
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+        for file in files:
+            os.close(file)
 
 
 def test_a_job_starts_without_libuv(tmp_path):
@@ -100,4 +103,4 @@ def test_a_job_starts_without_libuv(tmp_path):
     script(tmp_path, refuse).rename(tmp_path / "sitecustomize.py")
     job = script(tmp_path, "from paceline import *; Accelerator().print(gather_object(['rank']))")
     env = {"USE_LIBUV": "0", "PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"}
-    assert paceline(*TWO, job, env=env).stdout == "['rank', 'rank']\n"
+    assert paceline(*TWO, job, env=env).stdout.endswith("['rank', 'rank']\n")

@@ -13,6 +13,11 @@ pytestmark = pytest.mark.usefixtures("own_home")
 SCENARIOS = Path(__file__).with_name("stall_scenarios.py")
 
 
+def without_gloo_lines(output):
+    """In torch 2.9, gloo announces each connection."""
+    return "".join(line for line in output.splitlines(True) if line.strip() and "peer ranks" not in line)
+
+
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stalls")
@@ -20,7 +25,7 @@ def outcome(tmp_path_factory):
 
     def outcome(name):
         codes = [int(file.read_text()) for file in sorted((folder / name).glob("*.code"))]
-        return codes, "".join(file.read_text() for file in sorted((folder / name).glob("*.log")))
+        return codes, without_gloo_lines("".join(file.read_text() for file in sorted((folder / name).glob("*.log"))))
 
     return outcome
 
@@ -156,7 +161,7 @@ HANGS_ONCE = """
 
 def test_a_stalled_job_is_ended_and_restarted(tmp_path):
     result = paceline(*TWO, "--stall_timeout", 3, "--end_on_stall", "--max_restarts", 1, script(tmp_path, HANGS_ONCE))
-    assert result.stdout == "finished\n"
+    assert without_gloo_lines(result.stdout) == "finished\n"
     assert "script.py:9 in <module>: time.sleep(600)" in entry(result.stderr, "Rank 1: busy")
     assert "restart 1 of 1." in result.stderr
 
