@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from paceline._internal.core.torch_private import optimizer as private
 from paceline._internal.core.torch_private.dtensor import is_dtensor
+from paceline._internal.core.torch_private.tensor_guards import guard_tensors
 from paceline._internal.optim.state import ELEMENTWISE_STATE
 from paceline._internal.optim.step import Proceed, Stage, StepCall, StepTransform, installed_on, replaced_step
 from paceline._internal.optim.zero1.sharded_optimizer import sharded_state_of
@@ -31,7 +33,7 @@ _KERNELS: dict[type, dict[str, tuple[torch.dtype, ...]]] = {
 }
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _GRADIENT = operator.attrgetter("grad")
-_KIND = operator.attrgetter("__class__", "dtype", "device", "shape")
+_VALUES = operator.methodcaller("values")
 
 _Group = dict[str, Any]
 _Selected = list[tuple[_Group, list[torch.Tensor]]]
@@ -48,7 +50,7 @@ class Fusion(StepTransform):
 
     def __init__(self) -> None:
         # By the group's position: a description of the tensors that last passed the check, which is slow.
-        self._accepted: dict[int, object] = {}
+        self._accepted: dict[int, tuple[object, Callable[..., bool] | None]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_accepted": {}}
@@ -98,13 +100,15 @@ class Fusion(StepTransform):
                 continue
             parameters = [each for each in group["params"] if each.grad is not None]
             states: list[Any] = list(map(optimizer.state.get, parameters, itertools.repeat({})))
-            description = _describe(group, parameters, states)
-            if has_closure or description is None or description != self._accepted.get(index):
+            outline, tensors = _describe(group, parameters, states)
+            accepted, are_unchanged = self._accepted.get(index, (None, None))
+            if has_closure or are_unchanged is None or outline != accepted or not are_unchanged(*tensors):
                 is_suited = not has_closure and _suits_kernel(optimizer, group, parameters, states)
                 _place_step_counts(parameters, states, on_device=is_suited or bool(group.get("capturable")))
                 if not is_suited:
                     continue
-                self._accepted[index] = _describe(group, parameters, states)
+                outline, tensors = _describe(group, parameters, states)
+                self._accepted[index] = outline, guard_tensors(tensors)
             group["fused"] = True
             selected.append((group, parameters))
 
@@ -115,15 +119,11 @@ def _is_open(group: _Group) -> bool:
     return {type(group["lr"]), *map(type, group.get("betas", ()))}.isdisjoint(_PLAIN)
 
 
-def _describe(group: _Group, parameters: list[torch.Tensor], states: list[Any]) -> object:
-    """All that `_suits_kernel` reads, or None if there is anything but dense tensors. It runs in every step."""
-    try:
-        values = itertools.chain.from_iterable(map(dict.values, states))
-        tensors = [*parameters, *map(_GRADIENT, parameters), *values]
-        layouts = [*map(_KIND, tensors)], [*map(torch.Tensor.stride, tensors)]
-    except (AttributeError, RuntimeError, TypeError):
-        return None
-    return layouts, [*map(tuple, states)], len({*map(id, tensors)}), not group.get("momentum")
+def _describe(group: _Group, parameters: list[torch.Tensor], states: list[Any]) -> tuple[object, list[Any]]:
+    """All that `_suits_kernel` reads: the structure of the group, and its tensors. It runs in every step."""
+    values = itertools.chain.from_iterable(map(_VALUES, states))
+    tensors = [*parameters, *map(_GRADIENT, parameters), *values]
+    return ([*map(tuple, states)], len({*map(id, tensors)}), not group.get("momentum")), tensors
 
 
 def _suits_kernel(optimizer: Optimizer, group: _Group, parameters: list[torch.Tensor], states: list[Any]) -> bool:
