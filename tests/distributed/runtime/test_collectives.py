@@ -1,10 +1,12 @@
 """Collectives and process helpers."""
 
 import dataclasses
+import gc
 import itertools
 import logging
 import time
 import tracemalloc
+import weakref
 
 import pytest
 import torch
@@ -184,3 +186,17 @@ def test_loggers_and_progress_bars_speak_once(folder):
     assert file.read_text().splitlines() == ["main 0", "again", "turn 0", "turn 1"]
     assert utils.tqdm(range(2)).disable == bool(rank)
     assert not utils.tqdm(range(2), main_process_only=False).disable
+
+
+@cases.on(2)
+def test_the_watchdog_keeps_no_tensor_alive_after_a_long_wait():
+    def wait_with(tensor):
+        time.sleep(1.7 * PartialState().process_index)
+        torch.distributed.barrier()
+        return weakref.ref(tensor)
+
+    gc.freeze()  # A slow collection would give the watchdog time to move on.
+    held = wait_with(torch.ones(1))
+    utils.release_memory()
+    gc.unfreeze()
+    assert held() is None

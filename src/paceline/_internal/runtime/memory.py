@@ -9,6 +9,7 @@ import torch
 
 from paceline._internal.core.errors import PacelineError
 from paceline._internal.runtime.devices import accelerator_type
+from paceline._internal.runtime.watchdog.watchdog import release_sampled_frame
 
 _OUT_OF_MEMORY_SIGNS = (
     " out of memory",
@@ -25,6 +26,7 @@ def clear_device_cache(garbage_collection: bool = False) -> None:
     Args:
         garbage_collection: Run Python's garbage collector first, which frees tensors that only cycles hold.
     """
+    release_sampled_frame()
     if garbage_collection:
         gc.collect()
     device_type = accelerator_type()

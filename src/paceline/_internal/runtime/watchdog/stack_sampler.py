@@ -39,18 +39,18 @@ class Wait:
 
 
 class _Call:
-    """An instruction at which the thread was seen. A loop is seen there again too, but in another frame."""
+    """An instruction at which the thread was seen. A loop is seen there again too, but in another frame.
+
+    Attributes:
+        frame: Held so that its id is not used again. That holds its callers' tensors too, so only while it may wait.
+    """
 
     def __init__(self, frame: FrameType) -> None:
         self._place = (id(frame), frame.f_code, frame.f_lasti)
         self.frame: FrameType | None = None
 
     def goes_on_in(self, frame: FrameType) -> bool:
-        if self._place != (id(frame), frame.f_code, frame.f_lasti):
-            return False
-        # Holding a frame keeps its id from being used again. It keeps its tensors too, so not at the first sight.
-        self.frame = frame
-        return True
+        return self._place == (id(frame), frame.f_code, frame.f_lasti)
 
 
 class StackSampler:
@@ -115,6 +115,10 @@ class StackSampler:
         status.entered, status.has_exited = flight_recorder.latest_numbers(self._start_ns), True
         return status
 
+    def release_frame(self) -> None:
+        if (call := self._call) is not None:
+            call.frame = None
+
     def _causes(self) -> dict[Any, int]:
         """What may be holding the thread now. One that works on beside an asynchronous collective is not held."""
         if (operation := collective_log.open_operation(self._thread)) is not None:
@@ -127,7 +131,10 @@ class StackSampler:
             self._call = _Call(frame)
             return {}
         causes: dict[Any, int] = {call: 0} if frames.waits_for_ranks(frame) else {}
-        return causes | flight_recorder.backlogs() if frames.may_wait_for_collective(frame, self._device) else causes
+        if frames.may_wait_for_collective(frame, self._device):
+            causes |= flight_recorder.backlogs()
+        call.frame = frame if causes else None
+        return causes
 
     def _frame(self) -> FrameType | None:
         return sys._current_frames().get(self._thread)

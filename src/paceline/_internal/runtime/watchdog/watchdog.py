@@ -91,6 +91,12 @@ def has_exited(rank: int) -> bool:
     return _watchdog is not None and rank in _watchdog.known_exits
 
 
+def release_sampled_frame() -> None:
+    """After a long wait, the watchdog holds that call's stack until its next sample, and with it some tensors."""
+    if _watchdog is not None:
+        _watchdog.sampler.release_frame()
+
+
 @atexit.register
 def stop_watchdog() -> None:
     global _watchdog
@@ -110,7 +116,7 @@ class Watchdog:
         self.owner = os.getpid()
         self._rank_info, self._device, self._connect, self._store_rank = rank_info, device, connect, store_rank
         self._timeout, self._ends_job = STALL_TIMEOUT.resolve().value, END_ON_STALL.resolve().value
-        self._sampler = StackSampler(rank_info.rank, device)
+        self.sampler = StackSampler(rank_info.rank, device)
         self._stopping, self._is_ending = threading.Event(), False
         self._exit_status: Status | None = None
         self._exited: list[Status] = []
@@ -127,7 +133,7 @@ class Watchdog:
     def stop(self) -> None:
         """The threads must be gone before Python is: one that returns from torch afterwards aborts the process."""
         try:
-            self._exit_status = self._exit_status or self._sampler.exit_status()
+            self._exit_status = self._exit_status or self.sampler.exit_status()
         finally:
             self._stopping.set()
             for thread in self._threads:
@@ -161,8 +167,8 @@ class Watchdog:
 
     def _sample(self) -> None:
         while not self._stopping.wait(_SECONDS_BETWEEN_SAMPLES):
-            self._sampler.sample()
-            wait = self._sampler.wait
+            self.sampler.sample()
+            wait = self.sampler.wait
             if self._announced is not None and self._announced is not wait:
                 _say(f"the wait has ended, after {self._announced.seconds:.0f} s.")
                 self._announced = None
@@ -171,7 +177,7 @@ class Watchdog:
                 self._judge_alone(wait)
 
     def _judge_alone(self, wait: Wait) -> None:
-        statuses = [self._sampler.status(), *self._exited]
+        statuses = [self.sampler.status(), *self._exited]
         if fault := find_fault(statuses):
             self._end_job(f"{fault}\n{describe(statuses, 0)}\n{ADVICE}")
         if not wait.is_reported and wait.seconds >= self._timeout + _SECONDS_WITHOUT_STORE:
@@ -187,7 +193,7 @@ class Watchdog:
             self._handle(protocol, protocol.current_call())
             if self._call.kind == CLOSING:
                 return
-            if (wait := self._sampler.wait) is not None and (kind := self._call_needed(protocol, wait)):
+            if (wait := self.sampler.wait) is not None and (kind := self._call_needed(protocol, wait)):
                 call = protocol.try_to_call(self._call, kind)
                 self._handle(protocol, call)
                 if call.rank == self._rank_info.rank and call.kind == kind:
@@ -207,8 +213,8 @@ class Watchdog:
             self._exited = decode(call.text)
             protocol.sign_off()
         else:
-            protocol.answer(call, self._sampler.status())
-            if (wait := self._sampler.wait) is not None:
+            protocol.answer(call, self.sampler.status())
+            if (wait := self.sampler.wait) is not None:
                 wait.is_reported = wait.is_reported or call.kind == REPORT
                 if wait.seconds >= SECONDS_BEFORE_CHECK:
                     wait.check_at, wait.exits_checked = float("inf"), protocol.count_exits()
@@ -228,7 +234,7 @@ class Watchdog:
             wait.check_at = 2 * wait.seconds
         if fault := find_fault(statuses):
             self._end_job(f"{fault}\n{describe(statuses, self._rank_info.size)}\n{ADVICE}", protocol)
-        elif call.kind == REPORT and self._sampler.wait is wait:
+        elif call.kind == REPORT and self.sampler.wait is wait:
             self._report(wait, describe(statuses, self._rank_info.size), protocol)
 
     def _report(self, wait: Wait, places: str, protocol: StoreProtocol | None = None) -> None:
