@@ -4,6 +4,7 @@ import torch
 import torchao  # noqa: F401
 
 from paceline import Accelerator, FullyShardedDataParallelPlugin
+from tests.support.devices import NOT_SIMULATED
 from tests.support.harness import Cases
 from tests.support.llama import CONVERTED, assert_follows_bf16, fp8_layers, prepare, tokens, train
 
@@ -35,6 +36,7 @@ def test_rowwise_scaling():
     assert_trains_in_fp8(fp8_config={"recipe_name": "rowwise"})
 
 
+@NOT_SIMULATED
 @cases.on(2)
 def test_fsdp_gathers_weights_in_fp8():
     assert_trains_in_fp8(fsdp_plugin=FullyShardedDataParallelPlugin())

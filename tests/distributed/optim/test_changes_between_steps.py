@@ -125,7 +125,8 @@ def test_a_change_after_three_steps_gives_plain_torchs_weights():
     accelerator = Accelerator()
 
     def train(make, change, prepares):
-        weights = weights_on(accelerator.device)
+        # The reference is on the CPU, because on an accelerator torch refuses some of the changed states.
+        weights = weights_on(accelerator.device if prepares else torch.device("cpu"))
         optimizer = accelerator.prepare(make(weights)) if prepares else make(weights)
         for step in range(6):
             backward(weights)
@@ -140,7 +141,7 @@ def test_a_change_after_three_steps_gives_plain_torchs_weights():
             if change is list_a_weight_twice and accelerator.device.type != "cpu":
                 continue  # torch's own multi-tensor kernels race there.
             results = [train(make, change, prepares) for prepares in (True, False)]
-            torch.testing.assert_close(*results, atol=1e-3, rtol=0, msg=f"{make}, {change.__name__}")
+            torch.testing.assert_close(*results, atol=1e-3, rtol=0, check_device=False, msg=f"{make}, {change}")
 
 
 @cases.on(1)
