@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-quick test-torch-versions test-gpu test-cluster test-trackers test-xla docs lint bench
+.PHONY: demo test test-quick test-slow test-torch-versions test-gpu test-cluster test-trackers test-xla docs lint bench
 
 SEES_A_GPU := -c 'import torch; assert torch.accelerator.is_available()' >/dev/null 2>&1
 # If the installed torch sees a GPU, then it suits the machine's driver, and the demo and the benchmarks keep to it.
@@ -19,6 +19,9 @@ demo: $(DEMO)/.demo
 
 test: $(VENV)/.dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-slow: $(VENV)/.dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 test-gpu:
 	$(PYTHON) -m tests.devices $(ARGS)
