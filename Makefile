@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+OLDEST := $(VENV)-transformers-4.46
+LAST_4 := $(VENV)-transformers-4.57
+WITH_OTHER_LIBRARIES := tests/integration/transformers tests/integration/bigmodel/test_libraries.py tests/unit/core/transformers_private
 
-.PHONY: demo test test-quick test-slow test-torch-versions test-gpu test-cluster test-trackers test-xla docs lint bench
+.PHONY: demo test test-quick test-slow test-older test-torch-versions test-gpu test-cluster test-trackers test-xla docs lint bench
 
 SEES_A_GPU := -c 'import torch; assert torch.accelerator.is_available()' >/dev/null 2>&1
 # If the installed torch sees a GPU, then it suits the machine's driver, and the demo and the benchmarks keep to it.
@@ -22,6 +25,10 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+
+test-older: $(OLDEST)/.installed $(LAST_4)/.installed
+	CUDA_VISIBLE_DEVICES= $(LAST_4)/bin/python -m pytest -m '' $(WITH_OTHER_LIBRARIES) $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/python -m pytest -m '' $(WITH_OTHER_LIBRARIES) $(ARGS)
 
 test-gpu:
 	$(PYTHON) -m tests.devices $(ARGS)
@@ -79,4 +86,11 @@ $(VENV)/.dev: $(VENV)/.torch pyproject.toml constraints.txt
 	DS_ACCELERATOR=cpu $(PIP) --editable ".[dev]"
 	$(PIP) --no-deps --upgrade --target $(VENV)/transformer-engine transformer-engine==2.21.0
 	$(PIP) --no-deps --upgrade --target $(VENV)/sagemaker-training --requirement tests/integration/sagemaker/toolkit.txt
+	touch $@
+
+# Older libraries go into an environment that sees the main one, and hides its newer versions of them.
+$(VENV)-transformers-%/.installed: tests/older_libraries/transformers-%.txt | $(VENV)/.dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' > "$$(echo $(@D)/lib/*/site-packages)/dev.pth"
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed --requirement $<
 	touch $@
