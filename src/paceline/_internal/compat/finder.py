@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 
 from paceline._internal.compat.missing import explaining, missing_name
 from paceline._internal.compat.paths import INTERFACE_VERSION, MODULES
+from paceline._internal.core.import_hooks import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -96,3 +97,8 @@ def install() -> None:
             "transformers, peft, trl or diffusers, or start the script with `paceline launch`."
         )
     sys.meta_path.insert(0, DropIn())
+    when_imported("transformers", _extend_transformers)
+
+
+def _extend_transformers() -> None:
+    importlib.import_module("paceline._internal.integrations.transformers").extend_transformers()

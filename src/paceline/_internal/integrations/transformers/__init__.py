@@ -1,8 +1,9 @@
 """The bridge to transformers' Trainer.
 
-Trainer is extended here, and not by the public module, so that unpickling an `AcceleratorConfig` does it too.
+Importing this package has transformers extended, now or when its modules load. The drop-in does so once transformers is
+imported, and so does unpickling an `AcceleratorConfig`.
 """
 
-from paceline._internal.integrations.transformers.trainer import extend_trainer
+from paceline._internal.integrations.transformers.features import extend_transformers
 
-extend_trainer()
+extend_transformers()
