@@ -31,7 +31,7 @@ def __getattr__(name: str) -> Any:
         api = importlib.import_module("paceline._api")
         if hasattr(api, name):
             return getattr(api, name)
-    raise importlib.import_module("paceline._internal.compat.missing").missing_name("paceline", name, sys._getframe(1))
+    raise AttributeError(name)  # The module's class goes on from here.
 
 
 def __dir__() -> list[str]:
@@ -49,3 +49,4 @@ class _OldPathFinder:
 
 
 sys.meta_path.append(_OldPathFinder())
+sys.modules[__name__].__class__ = importlib.import_module("paceline._internal.compat.public_module").PublicModule

@@ -1,7 +1,7 @@
 """The state classes."""
 
-from paceline._internal.accelerator.state import AcceleratorState, GradientState
+from paceline._internal.accelerator.state import AcceleratorState, GradientState, is_initialized
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.runtime.partial_state import PartialState
 
-__all__ = ["AcceleratorState", "DistributedType", "GradientState", "PartialState"]
+__all__ = ["AcceleratorState", "DistributedType", "GradientState", "PartialState", "is_initialized"]

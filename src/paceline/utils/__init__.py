@@ -1,8 +1,5 @@
 """Helpers, under the paths that Accelerate gives them. The code is in the layers below."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
-
-from paceline._internal.compat.missing import explaining as _explaining
 from paceline.parallelism_config import *
 from paceline.utils.ao import *
 from paceline.utils.bnb import *
@@ -22,7 +19,5 @@ from paceline.utils.other import *
 from paceline.utils.profiling import *
 from paceline.utils.random import *
 from paceline.utils.tqdm import *
+from paceline.utils.transformer_engine import *
 from paceline.utils.versions import *
-
-if not _TYPE_CHECKING:
-    __getattr__ = _explaining(__name__)

@@ -29,6 +29,7 @@ from paceline._internal.precision.fp8.recipes import (
 from paceline._internal.runtime.profiling import ProfileKwargs
 from paceline._internal.strategies.compilation import TorchDynamoPlugin
 from paceline._internal.strategies.ddp.strategy import DistributedDataParallelKwargs
+from paceline._internal.strategies.parallelism_config import TorchTensorParallelPlugin
 from paceline.utils.bnb import BnbQuantizationConfig
 from paceline.utils.deepspeed import DeepSpeedPlugin
 from paceline.utils.fsdp_utils import FullyShardedDataParallelPlugin, get_module_class_from_name
@@ -62,5 +63,6 @@ __all__ = [
     "SageMakerDistributedType",
     "TERecipeKwargs",
     "TorchDynamoPlugin",
+    "TorchTensorParallelPlugin",
     "get_module_class_from_name",
 ]

@@ -3,6 +3,7 @@
 from paceline._internal.bigmodel.checkpoint_files import load_state_dict
 from paceline._internal.bigmodel.device_map.infer import get_balanced_memory, infer_auto_device_map
 from paceline._internal.bigmodel.device_map.max_memory import get_max_memory
+from paceline._internal.bigmodel.device_map.size_helpers import get_module_size_with_ties
 from paceline._internal.bigmodel.device_map.validate import (
     check_device_map,
     check_tied_parameters_on_same_device,
@@ -16,6 +17,7 @@ from paceline._internal.bigmodel.hooks.align_devices import (
 )
 from paceline._internal.bigmodel.loading import load_checkpoint_in_model
 from paceline._internal.bigmodel.offload_folder import load_offloaded_weights
+from paceline._internal.bigmodel.offloaded_state import get_state_dict_from_offload
 from paceline._internal.bigmodel.sizes import (
     CustomDtype,
     calculate_maximum_sizes,
@@ -52,7 +54,9 @@ __all__ = [
     "get_balanced_memory",
     "get_max_layer_size",
     "get_max_memory",
+    "get_module_size_with_ties",
     "get_non_persistent_buffers",
+    "get_state_dict_from_offload",
     "get_state_dict_offloaded_model",
     "has_offloaded_params",
     "id_tensor_storage",

@@ -29,7 +29,7 @@ class AcceleratorState(PartialState, PluginView):
         dynamo_plugin: Options of `torch.compile`.
         deepspeed_plugin: A `DeepSpeedPlugin`, or a dict of them by name.
         fsdp_plugin: A `FullyShardedDataParallelPlugin`.
-        torch_tp_plugin: Not supported. Use `parallelism_config`.
+        torch_tp_plugin: An older way to give `ParallelismConfig(tp_size=...)`.
         megatron_lm_plugin: Not supported. Use `parallelism_config`.
         parallelism_config: A `ParallelismConfig`.
         _from_accelerator: Has no effect.
@@ -88,6 +88,11 @@ class AcceleratorState(PartialState, PluginView):
         AcceleratorState._shared_state.clear()
         if reset_partial_state:
             PartialState._reset_state()
+
+
+def is_initialized() -> bool:
+    """Whether an `Accelerator` or an `AcceleratorState` has been created in this process."""
+    return bool(AcceleratorState._shared_state)
 
 
 class GradientState:

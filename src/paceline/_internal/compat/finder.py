@@ -7,8 +7,9 @@ import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 
-from paceline._internal.compat.missing import explaining, missing_name
+from paceline._internal.compat.missing import no_such_module
 from paceline._internal.compat.paths import INTERFACE_VERSION, MODULES
+from paceline._internal.compat.public_module import PublicModule
 from paceline._internal.core.import_hooks import when_imported
 
 TYPE_CHECKING = False
@@ -34,7 +35,7 @@ class DropIn:
         own = importlib.util.find_spec(_own_name(name)) if not rest or rest[0] in MODULES else None
         if own is None:
             # Returning None would let another finder load a second copy, or a part of the real package.
-            raise ModuleNotFoundError(f"Paceline has no module {name!r}. See docs/compatibility.md.", name=name)
+            raise ModuleNotFoundError(no_such_module(name), name=name)
         loader: Any = self
         return ModuleSpec(name, loader, origin=own.origin, is_package=own.submodule_search_locations is not None)
 
@@ -50,12 +51,12 @@ class DropIn:
                 __getattr__=_top_level_name,
                 __dir__=own.__dir__,
             )
+            module.__class__ = PublicModule
             return
         # Importing a child later would overwrite a function of the same name in its parent, such as `utils.tqdm`.
         for name, loaded in list(sys.modules.items()):
             if loaded is own or name.startswith(f"{own.__name__}."):
                 sys.modules[_ALIAS + name.removeprefix("paceline")] = loaded
-                vars(loaded).setdefault("__getattr__", explaining(name))
 
     def get_code(self, name: str) -> CodeType:
         """For `python -m accelerate.commands.launch`."""
@@ -78,7 +79,7 @@ def _top_level_name(name: str) -> Any:
         raise AttributeError(name)
     found = getattr(importlib.import_module("paceline"), name, None)
     if found is None or isinstance(found, type(sys)):  # Paceline's other modules have no counterpart.
-        raise missing_name(_ALIAS, name, sys._getframe(1))
+        raise AttributeError(name)
     return found
 
 

@@ -6,6 +6,7 @@ MODULES = frozenset(
     {
         "accelerator",
         "big_modeling",
+        "checkpointing",
         "commands",
         "data_loader",
         "hooks",
@@ -13,6 +14,7 @@ MODULES = frozenset(
         "launchers",
         "local_sgd",
         "logging",
+        "memory_utils",
         "optimizer",
         "parallelism_config",
         "scheduler",

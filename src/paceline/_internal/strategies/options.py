@@ -12,7 +12,11 @@ from paceline._internal.core.settings import Resolved, conflict
 from paceline._internal.core.settings.sharding import SHARD_OPTIMIZER, USE_DEEPSPEED
 from paceline._internal.strategies.deepspeed.plugin import CONFLICT_FIX, DeepSpeedPlugin
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin, announce_fsdp, fsdp_from_settings
-from paceline._internal.strategies.parallelism_config import ParallelismConfig, layout_from_settings
+from paceline._internal.strategies.parallelism_config import (
+    ParallelismConfig,
+    TorchTensorParallelPlugin,
+    layout_from_settings,
+)
 
 _Handler = TypeVar("_Handler", bound=KwargsHandler)
 
@@ -43,12 +47,11 @@ class StrategyOptions:
                 "Megatron-LM (megatron_lm_plugin) is not supported. For tensor, context and sharded data parallelism, "
                 "pass parallelism_config=ParallelismConfig(tp_size=..., cp_size=..., dp_shard_size=...)."
             )
-        if tensor_parallel is not None:
-            raise UnsupportedError(
-                "torch_tp_plugin is not supported. Pass parallelism_config=ParallelismConfig(tp_size=...)."
-            )
         _check_kind("fsdp_plugin", fsdp, FullyShardedDataParallelPlugin)
         _check_kind("parallelism_config", parallelism_config, ParallelismConfig)
+        _check_kind("torch_tp_plugin", tensor_parallel, TorchTensorParallelPlugin)
+        if tensor_parallel is not None:
+            parallelism_config = tensor_parallel._merged_with(parallelism_config)
         for each in deepspeed.values() if isinstance(deepspeed, Mapping) else [deepspeed]:
             _check_kind("deepspeed_plugin", each, DeepSpeedPlugin)
         options = cls(fsdp_plugin=fsdp, deepspeed_plugins=deepspeed, parallelism_config=parallelism_config)

@@ -45,6 +45,31 @@ class TorchTensorParallelConfig:
 
 
 @dataclass
+class TorchTensorParallelPlugin:
+    """An older way to give `ParallelismConfig(tp_size=...)`, which transformers 4 uses.
+
+    Args:
+        tp_size: How many ranks share each layer.
+        torch_device_mesh: Not supported, because `prepare` builds the device mesh.
+    """
+
+    tp_size: int = 1
+    torch_device_mesh: DeviceMesh | None = None
+
+    def _merged_with(self, config: ParallelismConfig | None) -> ParallelismConfig:
+        if self.torch_device_mesh is not None:
+            raise SettingError(
+                "torch_device_mesh is not supported. Leave it out, and read accelerator.torch_device_mesh."
+            )
+        if config is not None and config.tp_size != self.tp_size:
+            raise SettingError(
+                f"torch_tp_plugin has tp_size={self.tp_size}, but parallelism_config has {config.tp_size}. "
+                "Pass only parallelism_config."
+            )
+        return config or ParallelismConfig(tp_size=self.tp_size)
+
+
+@dataclass
 class TorchContextParallelConfig:
     """Options of context parallelism.
 
