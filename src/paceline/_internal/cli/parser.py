@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from paceline._internal.core.errors import suggestion
+from paceline._internal.core.errors import SettingError, UnsupportedError, suggestion
 from paceline._internal.core.settings import Setting, platforms
 
 _FIRST_TOPICS = ("Hardware", "Training", "Processes", "Output", "Several nodes", "Stuck jobs")
@@ -32,14 +32,19 @@ class LaunchParser(Parser):
         words = list(sys.argv[1:] if args is None else args)
         end = 0
         while end < len(words) and words[end].startswith("-") and words[end] != "--":
-            words[end], takes_next = self._read_flag(words[end])
+            try:
+                words[end], takes_next = self.read_flag(words[end])
+            except UnsupportedError as error:
+                self.exit(2, f"{self.prog}: {error}\n")
+            except SettingError as error:
+                self.error(str(error))
             end += 1 + takes_next
         end += 1 + (words[end : end + 1] == ["--"])
         parsed, unknown = super().parse_known_args(words[:end], namespace)
         parsed.training_script_args = words[end:]
         return parsed, unknown
 
-    def _read_flag(self, word: str) -> tuple[str, bool]:
+    def read_flag(self, word: str) -> tuple[str, bool]:
         """The flag with underscores, and whether the next word is its value."""
         actions = self._option_string_actions
         if not word.startswith("--") and word[:2] in actions:
@@ -49,8 +54,8 @@ class LaunchParser(Parser):
         if flag not in actions:
             for start, reason in self.refused.items():
                 if flag.startswith(start):
-                    self.exit(2, f"{self.prog}: {written} is not supported. {reason}\n")
-            self.error(f"There is no flag {written}.{suggestion(flag, actions)}")
+                    raise UnsupportedError(f"{written} is not supported. {reason}")
+            raise SettingError(f"There is no flag {written}.{suggestion(flag, actions)}")
         return flag + equals + value, not equals and actions[flag].nargs != 0
 
 

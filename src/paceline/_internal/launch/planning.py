@@ -81,12 +81,18 @@ def lay_out(job: Job) -> None:
         job.environment["WORLD_SIZE"] = "1"  # Each of the scheduler's tasks is a job of its own.
 
 
-def _apply_config(job: Job, config: ConfigFile, flags: Mapping[str, Any]) -> None:
-    kind = job[launch.DISTRIBUTED_TYPE]
+def refuse_unsupported(config: ConfigFile, flags: Mapping[str, Any] | None = None) -> None:
+    """Raise if the file asks for an engine that Paceline does not drive."""
+    kind = launch.DISTRIBUTED_TYPE.resolve(flags=flags, file=config.settings)
     if kind.value in _REFUSED_TYPES:
         raise UnsupportedError(f"{kind} is not supported. {_REFUSED_TYPES[str(kind.value)]}")
     if "megatron_lm_config" in config.content:
         raise UnsupportedError(f"megatron_lm_config (from {config.path}) is not supported. {platforms.NO_MEGATRON}")
+
+
+def _apply_config(job: Job, config: ConfigFile, flags: Mapping[str, Any]) -> None:
+    refuse_unsupported(config, flags)
+    kind = job[launch.DISTRIBUTED_TYPE]
     if config.retired:
         job.notes.append(f"{', '.join(config.retired)} in {config.path} has no effect. Run `paceline config update`.")
     if flags.get(launch.MULTI_GPU.name) and _is_from_file(job[CPU], config.settings):

@@ -15,7 +15,7 @@ _SUMMARY = "Run a script on one or more processes, with `import accelerate` givi
 _USAGE = "paceline launch [flags] script.py [arguments of the script]"
 
 
-def launch_command_parser(subparsers: Any = None) -> argparse.ArgumentParser:
+def launch_command_parser(subparsers: Any = None) -> LaunchParser:
     """Build the parser of the launcher's arguments.
 
     Args:
