@@ -42,7 +42,10 @@ class LoaderIteration:
         info: Describes the batch that the loop has now.
         upcoming: Describes the next one, which is read ahead to find the end.
         seed: Under `global_batch_size`, the seed of this epoch.
-        trained: `backward` has been called during this iteration.
+        trained: `backward` has been called with this iteration's batch as the one that decides the step.
+        uses: How many of its batches a backward pass has followed while it was open.
+        is_sampled: A backward pass has used its last batch after it was closed.
+        may_reshuffle: The script leaves the epoch to the loader, as it does with a plain shuffle.
         batches: How many batches it has come to so far.
     """
 
@@ -56,6 +59,9 @@ class LoaderIteration:
         self.joined = joined
         self.upcoming: BatchInfo | None = None
         self.trained = False
+        self.uses = 0
+        self.is_sampled = False
+        self.may_reshuffle = False
         self.is_closed = False
         self.batches = 0
         self.samples = 0
@@ -71,6 +77,15 @@ class LoaderIteration:
     def is_last(self) -> bool:
         """Whether the loop has its last batch."""
         return self.upcoming is None or (self.upcoming.is_optional_padding and not self._needs_everyone)
+
+    @property
+    def is_trained_on(self) -> bool:
+        return self.trained or self.uses > 0
+
+    @property
+    def counts_as_epoch(self) -> bool:
+        """Whether the next iteration gets another order, if this one is left early. Only a peek keeps the order."""
+        return self.is_trained_on or self.is_sampled or (self.batches > 1 and self.may_reshuffle)
 
     def needs_everyone(self) -> None:
         """The loop communicates, so a rank without a batch must take part with a padding batch."""

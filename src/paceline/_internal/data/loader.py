@@ -102,6 +102,7 @@ class PreparedLoader(DataLoader[Any]):
             epoch: Its number, from 0.
         """
         self.progress.set_epoch(epoch)
+        self.progress.is_epoch_given = True
 
     @property
     def total_batch_size(self) -> int | None:
@@ -180,7 +181,7 @@ class PreparedLoader(DataLoader[Any]):
         if self._leave_spent_epoch():
             return
         outer = active_iterations.over(self)
-        outer = outer if outer is not None and outer.trained else None
+        outer = outer if outer is not None and outer.is_trained_on else None
         # At exit, Python closes a live iterator after it has emptied this module's names.
         is_finalizing = sys.is_finalizing
         random_before = None if self.choose_seed is None else rng.capture(self.device)
@@ -225,7 +226,7 @@ class PreparedLoader(DataLoader[Any]):
         active_iterations.discard(current)
         if current.seed is not None and current.trained:
             self._seed_after(current.seed)
-        elif random_before is not None:
+        elif random_before is not None and not current.is_trained_on:
             rng.restore(random_before, self.device)
         if outer is not None and not outer.is_closed and not current.trained and outer not in active_iterations:
             self.progress.return_to(outer)
@@ -262,7 +263,7 @@ class PreparedLoader(DataLoader[Any]):
 
     def _begin(self, pad: bool) -> tuple[LoaderIteration, Iterator[InfoAndBatch], InfoAndBatch | None]:
         progress = self.progress
-        progress.set_epoch(progress.next_epoch())
+        is_epoch_given = progress.begin_epoch()
         saved, progress.pending = progress.pending or {}, None
         peers = process.current().world if self.connected else Group()
         if saved:
@@ -271,6 +272,7 @@ class PreparedLoader(DataLoader[Any]):
         if seed is None:
             self._synchronize(peers)
         current = progress.unfinished = LoaderIteration(self, progress.epoch, peers, seed, self.joined)
+        current.may_reshuffle = not (is_epoch_given or progress.order.script_may_set_epoch)
         current.order_at_start = progress.order.state_dict()
         start = SourceStart(peers, seed, self.skip_batches, pad=pad, joined=self.joined)
         if saved.get("consumed"):

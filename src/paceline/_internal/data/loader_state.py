@@ -16,14 +16,16 @@ class LoaderState:
     """Shared by a loader and the copies that `skip_first_batches` makes of it.
 
     Attributes:
-        epoch: The epoch of the next iteration, unless `unfinished` was trained on.
+        epoch: The epoch of the next iteration, unless `unfinished` counts as one.
         seed: Under `global_batch_size`, the seed of all epochs, once chosen.
         unfinished: The latest iteration, until it has given its last batch.
         pending: A loaded state, which the next iteration continues.
         is_trained: An optimizer has stepped during an iteration, so the loader is not one for evaluation.
+        is_epoch_given: The script has set the epoch since the latest iteration began.
     """
 
     is_trained = False
+    is_epoch_given = False
 
     def __init__(self, order: Order) -> None:
         self.order = order
@@ -42,11 +44,17 @@ class LoaderState:
         self.order.set_epoch(epoch)
 
     def next_epoch(self) -> int:
-        """An iteration that was left early counts as an epoch if it was trained on. A peek at a batch does not."""
+        """An iteration that was left early counts as an epoch. A peek at a batch does not."""
         chosen = self.order.epoch_set_by_user()
         if chosen is not None:
             return chosen
-        return self.epoch + (self.unfinished is not None and self.unfinished.trained)
+        return self.epoch + (self.unfinished is not None and self.unfinished.counts_as_epoch)
+
+    def begin_epoch(self) -> bool:
+        """Move on to the epoch of the iteration that begins. Returns whether the script has chosen it."""
+        is_given, self.is_epoch_given = self.is_epoch_given or self.order.epoch_set_by_user() is not None, False
+        self.set_epoch(self.next_epoch())
+        return is_given
 
     def return_to(self, outer: LoaderIteration) -> None:
         """Another iteration has come and gone in the middle of this one."""
@@ -65,8 +73,9 @@ class LoaderState:
             return dict(self.pending)
         state = {"epoch": self.epoch, "seed": self.seed, "processes": ranks, "consumed": 0, "step_start": 0}
         current = self.unfinished
-        if current is None or not (current.trained or current in active_iterations):
-            return state | {"order": self.order.state_dict()}
+        if current is None or not (current.is_trained_on or current in active_iterations):
+            epoch = self.epoch + (current is not None and current.counts_as_epoch)
+            return state | {"epoch": epoch, "order": self.order.state_dict()}
         info, step = current.info, current.info.step
         if current.is_last:
             return state | {"epoch": current.epoch + 1, "order": self.order.state_dict()}

@@ -15,6 +15,7 @@ from paceline._internal.runtime import rng
 from paceline._internal.runtime.distributed.group import Group
 
 _PREDICTABLE = (BatchSampler, SequentialSampler, SeedableRandomSampler, DistributedSampler)
+_KEEP_EPOCH_AS_GIVEN = (DistributedSampler, SeedableRandomSampler)
 
 
 class _Counted(int):
@@ -39,6 +40,11 @@ class Order:
             for sampler in self._samplers
         )
 
+    @property
+    def script_may_set_epoch(self) -> bool:
+        """Whether the script has a `set_epoch` of its own to call, which goes unnoticed if it repeats the number."""
+        return any(hasattr(owner, "set_epoch") and not _is_seedable(owner) for owner in self._owners)
+
     def generators(self) -> list[torch.Generator]:
         found = (getattr(owner, "generator", None) for owner in self._owners if not _is_seedable(owner))
         return [generator for generator in (*found, self.extra_generator) if isinstance(generator, torch.Generator)]
@@ -46,7 +52,7 @@ class Order:
     def set_epoch(self, epoch: int) -> None:
         for owner in self._owners:
             if hasattr(owner, "set_epoch"):
-                owner.set_epoch(_Counted(epoch) if isinstance(owner, DistributedSampler) else epoch)
+                owner.set_epoch(_Counted(epoch) if isinstance(owner, _KEEP_EPOCH_AS_GIVEN) else epoch)
         self._epochs_seen = self._epochs()
 
     def note_own_changes(self) -> None:
@@ -56,9 +62,8 @@ class Order:
     def epoch_set_by_user(self) -> int | None:
         """The epoch given straight to a sampler or dataset, as in `sampler.set_epoch(5)`."""
         pairs = zip(self._epochs(), self._epochs_seen, strict=True)
-        return next(
-            (epoch and int(epoch) for epoch, seen in pairs if epoch != seen or type(epoch) is not type(seen)), None
-        )
+        changed = (epoch for epoch, seen in pairs if epoch != seen or type(epoch) is not type(seen))
+        return next((epoch and int(epoch) for epoch in changed if not isinstance(epoch, _Counted)), None)
 
     def seed(self, seed: int, epoch: int) -> None:
         """Make the order a function of `seed` and `epoch`."""

@@ -30,7 +30,7 @@ class SeedableRandomSampler(RandomSampler):
     def __iter__(self) -> Iterator[int]:
         self.generator = torch.Generator().manual_seed((self.initial_seed + self.epoch) % 2**64)
         yield from super().__iter__()
-        self.epoch += 1
+        self.epoch = type(self.epoch)(self.epoch + 1)  # The type tells a loader who has set the epoch.
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch comes next.

@@ -15,6 +15,7 @@ from paceline._internal.core.kwargs_handlers import GradientAccumulationPlugin
 from paceline._internal.core.settings import Resolved
 from paceline._internal.data.iteration import LoaderIteration, LoaderListener, active_iterations
 from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.loop.batch_use import BatchUse
 from paceline._internal.loop.callbacks.registry import CallbackList, Methods
 from paceline._internal.loop.global_batch import GlobalBatchSteps
 from paceline._internal.loop.loss_weighting import Contribution, Weight, known_value
@@ -47,6 +48,7 @@ class StepCoordinator(LoaderListener, StepControl):
         self.steps = 0
         self.is_joined = False
         self.finished_iteration: LoaderIteration | None = None
+        self._batch_use = BatchUse()
         self._buffer_guards: dict[LoaderIteration, BufferGuard] = {}
         self._batch_events: dict[LoaderIteration, tuple[BatchEvent, Methods]] = {}
         self._open_blocks = 0
@@ -63,7 +65,7 @@ class StepCoordinator(LoaderListener, StepControl):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Prepared objects leave this one out of their own copies."""
-        vars(self).update(state)
+        vars(self).update({"_batch_use": BatchUse()} | state)
         for loader in self.prepared.loaders:
             loader.report_to(self)
         for optimizer in self.prepared.optimizers:
@@ -88,11 +90,13 @@ class StepCoordinator(LoaderListener, StepControl):
         self.usage.forget_optimizers()
         self.steps = 0
         self.finished_iteration = None
+        self._batch_use = BatchUse()
         self._stepped.clear()
         for method in self.callbacks.after_reset:
             method()
 
     def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
+        self._batch_use.note_batch(current)
         self.strategy.batch_begins(current, batch)
         info, callbacks = current.info, self.callbacks
         if info.is_padding:
@@ -158,6 +162,7 @@ class StepCoordinator(LoaderListener, StepControl):
         if current is not None:
             current.needs_everyone()
             current.trained = True
+        self._batch_use.note_backward()
         for method in self.callbacks.on_before_backward:
             method(loss)
         loss, weight = self.strategy.join_sequence_parts(loss, weight)
