@@ -14,6 +14,7 @@ from paceline._internal.data.iteration import LoaderIteration, active_iterations
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.data.metrics import MetricGathering
 from paceline._internal.data.metrics_mean import mean_over
+from paceline._internal.loop.usage_warnings import calling_library
 from paceline._internal.runtime.distributed import collectives
 
 
@@ -51,12 +52,9 @@ class Collectives(AcceleratorBase):
         result = gathering.gather(input_data, _mark(current))
         warnings, finished = self._loop.usage.warnings, self._loop.finished_iteration
         if gathering.untrimmed:
-            warnings.once(
-                "untrimmed metric",
-                f"In gather_for_metrics, {gathering.untrimmed[0]} does not have one entry per sample, so it still "
-                "counts the repeats that pad this batch. Use accelerator.mean_over(loader, ...) for an exact mean.",
-            )
-        if current is None and finished is not None and finished.had_repeats and finished.samples in gathering.lengths:
+            self._warn_of_repeats(gathering.untrimmed[0])
+        is_late = finished is not None and finished.had_repeats and finished.samples in gathering.lengths
+        if current is None and is_late and calling_library() is None:
             warnings.once(
                 "late metric",
                 "gather_for_metrics was called after the loop, so the result includes the repeats that padded the "
@@ -140,10 +138,27 @@ class Collectives(AcceleratorBase):
             current.needs_everyone()
         return current
 
+    def _warn_of_repeats(self, path: str) -> None:
+        """Of what libraries gather, Trainer's predictions reach the user. The rest are statistics for a log."""
+        library, warnings = calling_library(), self._loop.usage.warnings
+        if library is None:
+            warnings.once(
+                "untrimmed metric",
+                f"In gather_for_metrics, {path} does not have one entry per sample, so it still "
+                "counts the repeats that pad this batch. Use accelerator.mean_over(loader, ...) for an exact mean.",
+            )
+        elif library == "transformers":
+            warnings.once(
+                "untrimmed prediction",
+                "Some of the model's outputs or labels do not have one row per sample, so Trainer's predictions "
+                "include the repeats that pad the last batch. Launch with --global_batch_size, which repeats no "
+                "sample, or evaluate on one process.",
+            )
+
     def _warn_of_padding(self, operation: str, current: LoaderIteration | None) -> None:
         if current is None or not current.info.round_has_padding:
             return
-        if not (operation == "gather" and current.info.padding_on_demand):
+        if not (operation == "gather" and current.info.padding_on_demand) and calling_library() is None:
             self._loop.usage.warnings.once(
                 "padding batch in a collective",
                 f"{operation} includes every rank, and in this batch some have only a padding batch. If the value "

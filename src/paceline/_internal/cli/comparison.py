@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paceline._internal.core.errors import UsageError
+from paceline._internal.loop.callbacks.check_recorder import TRAINER_FILE
 
 Record = dict[str, Any]
 
@@ -16,12 +18,34 @@ _TOLERANCES = {"no": 1e-3}
 _TOLERANCE_IN_LOW_PRECISION = 5e-2
 # Adam makes a full-sized update out of a gradient that is only rounding noise, such as that of an attention key's bias.
 _NOISE_LEVEL = 1e-4
-_FIX = "Pass Accelerator(global_batch_size=N), or --global_batch_size N."
 
 
 class Verdict(NamedTuple):
     agrees: bool
     text: str
+
+
+class _Advice(NamedTuple):
+    """What the script at hand can do about each cause."""
+
+    seed: str = "Call set_seed(0) first."
+    global_batch: str = "Pass Accelerator(global_batch_size=N), or --global_batch_size N."
+    schedule: str = 'Pass Accelerator(scheduler_unit="step").'
+    loss: str = "a mean over tokens that needs backward(loss, weight=...)"
+
+
+def _advice(start: Record) -> _Advice:
+    trainer = start.get("trainer")
+    if trainer is None:
+        return _Advice()
+    fix = (
+        f"Launch with --global_batch_size {trainer['samples']}, or another multiple of the batch size."
+        if trainer["refusal"] is None
+        else f"A global batch size cannot cure that for this Trainer: {trainer['refusal']}."
+    )
+    if start["uses_global_batch"]:
+        fix = "Look for a setting, such as max_steps, that the script works out from the number of ranks."
+    return _Advice("Call set_seed(0) before the model is built.", fix, fix, "a factor of the number of ranks")
 
 
 def load_records(folder: Path) -> list[Record]:
@@ -32,13 +56,16 @@ def load_records(folder: Path) -> list[Record]:
             "The script ended without an optimizer step that Paceline could see. "
             "It must pass its model and its optimizer to accelerator.prepare(), and train."
         )
+    if (folder / TRAINER_FILE).exists():
+        records[0]["trainer"] = json.loads((folder / TRAINER_FILE).read_bytes())
     return records
 
 
 def compare(one: list[Record], two: list[Record], tolerance: float | None) -> Verdict:
     start, other_start = one[0]["weights"], two[0]["weights"]
+    advice = _advice(one[0])
     if start.keys() != other_start.keys() or not all(torch.equal(start[name], other_start[name]) for name in start):
-        return Verdict(False, "The weights differ before step 1.\nLikely cause: no seed. Call set_seed(0) first.")
+        return Verdict(False, f"The weights differ before step 1.\nLikely cause: no seed. {advice.seed}")
     if tolerance is None:
         tolerance = _TOLERANCES.get(one[0]["precision"], _TOLERANCE_IN_LOW_PRECISION)
     is_noise = {name: torch.zeros_like(weight, dtype=torch.bool) for name, weight in start.items()}
@@ -47,12 +74,12 @@ def compare(one: list[Record], two: list[Record], tolerance: float | None) -> Ve
         _mark_noise(is_noise, first["gradients"])
         gap = _relative_gap(start, first["weights"], second["weights"], is_noise)
         if not gap <= tolerance:
-            cause = _cause(first, second, one[0]["uses_global_batch"])
+            cause = _cause(first, second, one[0]["uses_global_batch"], advice)
             return Verdict(False, f"The weights first differ at step {step}, by {gap:.1%} of their movement.\n{cause}")
         largest = max(largest, gap)
     if len(one) != len(two):
         counts = f"{len(one) - 1} steps on 1 rank, and {len(two) - 1} on 2"
-        return Verdict(False, f"The weights differ at the end: the script takes {counts}.\n{_FIX}")
+        return Verdict(False, f"The weights differ at the end: the script takes {counts}.\n{advice.global_batch}")
     return Verdict(
         True,
         f"The weights agree on 1 and 2 ranks for {len(one) - 1} steps, within {largest:.0e} of their movement.",
@@ -77,30 +104,26 @@ def _relative_gap(start: Record, first: Record, second: Record, is_noise: Record
     return math.sqrt(gap / movement) if movement else math.inf if gap else 0.0
 
 
-def _cause(first: Record, second: Record, uses_global_batch: bool) -> str:
+def _cause(first: Record, second: Record, uses_global_batch: bool, advice: _Advice) -> str:
     sizes = len(first["samples"]), len(second["samples"])
     lr_one, lr_two = first["learning_rates"], second["learning_rates"]
     if any(weight.isnan().any() for weight in first["weights"].values()):
         cause = "training diverged. The weights are NaN on 1 rank too."
     elif sizes[0] != sizes[1]:
-        cause = f"batch size. The step has {sizes[0]} samples on 1 rank, and {sizes[1]} on 2. {_FIX}"
+        cause = f"batch size. The step has {sizes[0]} samples on 1 rank, and {sizes[1]} on 2. {advice.global_batch}"
     elif first["samples"] != second["samples"]:
-        fix = "Seed the dataset's own randomness." if uses_global_batch else _FIX
+        fix = "Seed the dataset's own randomness." if uses_global_batch else advice.global_batch
         cause = f"order. The step has other samples on 2 ranks, or they are augmented differently. {fix}"
     elif not all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(lr_one, lr_two, strict=False)):
-        fix = (
-            "Make it independent of the number of ranks."
-            if uses_global_batch
-            else 'Pass Accelerator(scheduler_unit="step").'
-        )
+        fix = "Make it independent of the number of ranks." if uses_global_batch else advice.schedule
         cause = f"learning rate. It is {lr_one[0]:g} on 1 rank, and {lr_two[0]:g} on 2. {fix}"
     elif first["has_dropout"] and not uses_global_batch:
-        cause = f"dropout, which draws other masks on 2 ranks. {_FIX}"
+        cause = f"dropout, which draws other masks on 2 ranks. {advice.global_batch}"
     elif first["has_batch_norm"] and not uses_global_batch:
-        cause = f"batch normalisation over other groups of samples. {_FIX}"
+        cause = f"batch normalisation over other groups of samples. {advice.global_batch}"
     else:
         cause = (
-            "the loss. The samples and the learning rate agree, so look for a loss that couples samples, a mean over "
-            "tokens that needs backward(loss, weight=...), or code that depends on the rank."
+            "the loss. The samples and the learning rate agree, so look for a loss that couples samples, "
+            f"{advice.loss}, or code that depends on the rank."
         )
     return f"Likely cause: {cause}"

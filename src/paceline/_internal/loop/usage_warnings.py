@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
+from paceline._internal.core.paths import PACKAGE_FOLDER
 from paceline._internal.loop.prepared import Prepared
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.runtime.process import Warnings
+
+# These count as libraries also where they run from a checkout.
+_TRAINERS = ("transformers", "trl", "sentence_transformers")
+
+
+def calling_library() -> str | None:
+    """The installed package that has called Paceline, if it was not the user's code. They cannot change that call."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(str(PACKAGE_FOLDER)):
+        frame = frame.f_back
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(frame.f_code.co_filename).parts)
+    return package if is_installed or package in _TRAINERS else None
 
 
 @dataclass

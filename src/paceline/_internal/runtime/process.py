@@ -108,6 +108,9 @@ class Warnings:
             self._given.add(kind)
             warn(message, every_process)
 
+    def mute(self, kind: str) -> None:
+        self._given.add(kind)
+
 
 def _default_group() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None

@@ -38,6 +38,8 @@ FEATURES = (
     # On Accelerate these two refuse the added keys, which would otherwise be ignored.
     Feature("config_keys", "Reading precision from accelerator_config", TRAINING_ARGS, also_on_accelerate=True),
     Feature("trainer", "Setting precision and handlers through accelerator_config", also_on_accelerate=True),
+    Feature("global_batch", "Training with a global batch size"),
+    Feature("check", "Leaving checkpoints and trackers alone during `paceline check`"),
 )
 
 _applied: dict[Feature, ModuleType] = {}

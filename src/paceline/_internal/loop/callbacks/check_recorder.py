@@ -19,6 +19,7 @@ from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, without_compile_prefix
 
 REQUEST_VARIABLE = "PACELINE_CHECK"
+TRAINER_FILE = "trainer.json"
 _VALUES_PER_TENSOR = 4096
 _VALUES_PER_SAMPLE = 4  # Few, so that padding to another length leaves a sample recognisable.
 
@@ -31,6 +32,12 @@ def save_nothing(*args: Any, blocking: bool = True, **kwargs: Any) -> Future[Non
     done: Future[None] = Future()
     done.set_result(None)
     return None if blocking else done
+
+
+def record_trainer(samples: int, refusal: str | None) -> None:
+    """Note that Trainer runs the loop: the samples of a rank's step, and why it cannot have a global batch size."""
+    folder = Path(json.loads(os.environ[REQUEST_VARIABLE])["folder"])
+    (folder / TRAINER_FILE).write_text(json.dumps({"samples": samples, "refusal": refusal}))
 
 
 class CheckRecorder(InternalCallback):

@@ -43,6 +43,8 @@ class EngineConfig(HfDeepSpeedConfig):
         given = {key: config[key] for key in (_MICRO_BATCH, _ACCUMULATION, _BATCH) if config.get(key, AUTO) != AUTO}
         chosen = (min if plugin.is_train_batch_min else max)(batch_sizes, default=1)
         micro, steps = given.get(_MICRO_BATCH, chosen), given.get(_ACCUMULATION, run.accumulation_steps)
+        if plugin.is_from_trainer and not run.has_equal_steps:
+            steps = run.accumulation_steps  # Trainer takes each step for one batch.
         if not plugin.is_from_trainer:
             if batch_sizes and micro not in batch_sizes:
                 ours = f"The prepared loader's batch size, {chosen},"
