@@ -8,13 +8,14 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, ClassVar
 
 from paceline._internal.accelerator.checkpointing import Checkpointing
 from paceline._internal.accelerator.collectives import Collectives
 from paceline._internal.accelerator.parallelism import Parallelism
 from paceline._internal.accelerator.preparing import Preparing
 from paceline._internal.accelerator.state import AcceleratorState, GradientState
+from paceline._internal.accelerator.state_plugins import FIXED_PLUGINS
 from paceline._internal.accelerator.stepping import Stepping
 from paceline._internal.accelerator.tracking import Tracking
 from paceline._internal.checkpoint.dataloader_state import ResumePoint
@@ -35,6 +36,7 @@ from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import process
 from paceline._internal.runtime.devices import wait_for_stream
 from paceline._internal.runtime.environments import sagemaker
+from paceline._internal.runtime.state_views import show_states
 from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.compilation import TorchDynamoPlugin
 from paceline._internal.strategies.custom import CustomStrategy
@@ -65,7 +67,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         dataloader_config: How prepared loaders shard, pad and move their batches.
         deepspeed_plugin: A `DeepSpeedPlugin` to train with DeepSpeed, or a dict of them, by name, for several models.
         fsdp_plugin: A `FullyShardedDataParallelPlugin`, to shard models with FSDP.
-        torch_tp_plugin: Not supported. Pass `parallelism_config=ParallelismConfig(tp_size=...)` instead.
+        torch_tp_plugin: An older way to give `parallelism_config=ParallelismConfig(tp_size=...)`.
         megatron_lm_plugin: Not supported. Use `parallelism_config` instead.
         rng_types: The random generators that the ranks synchronise at the start of each epoch: any of `"generator"`
             (the sampler's, and the default), `"torch"` and the device's, such as `"cuda"`.
@@ -111,6 +113,18 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
                 optimizer.zero_grad()
         ```
     """
+
+    _fixed: ClassVar[Mapping[str, str]] = {
+        **Preparing._fixed,
+        **{name: FIXED_PLUGINS[name] for name in ("deepspeed_plugin", "parallelism_config")},
+        **dict.fromkeys(("state", "gradient_state"), "Create another Accelerator, or assign to this one's attributes."),
+        **dict.fromkeys(
+            ("ao_recipe_handler", "te_recipe_handler", "has_fp8_handler", "fp8_enabled", "delayed_fp8_autocast"),
+            "Pass Accelerator(fp8_config=...), or a recipe in its kwargs_handlers.",
+        ),
+        "init_handler": "The process group has been set up. Pass the handler in Accelerator(kwargs_handlers=[...]).",
+        "has_lomo_optimizer": "It follows from the optimizers that are prepared.",
+    }
 
     def __init__(
         self,
@@ -180,9 +194,10 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
             self.add_callback(callback)
         self.state = AcceleratorState.of(self._strategy, dynamo_plugin or TorchDynamoPlugin(dynamo_backend))
         self.gradient_state = GradientState.of(self._loop.policy)
+        show_states(self._loop, state=self.state, gradient_state=self.gradient_state)
         self._set_up_preparing()
         self._set_up_checkpointing(checkpoint_every)
-        self._set_up_tracking(None if is_recording() else log_with)
+        self._set_up_tracking(log_with)
         if is_recording():
             # Under `paceline check`, leave the user's real checkpoints alone.
             vars(self).update(dict.fromkeys(("save", "save_model", "save_state"), save_nothing))
@@ -196,14 +211,6 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
     def multi_device(self) -> bool:
         """Whether several ranks each drive an accelerator."""
         return self.use_distributed and self.device.type != "cpu"
-
-    @property
-    def mixed_precision(self) -> str:
-        return self._strategy.precision.mode
-
-    @property
-    def fp8_backend(self) -> Any:
-        return self._strategy.precision.fp8_backend
 
     @property
     def global_batch_size(self) -> int | None:

@@ -121,6 +121,15 @@ class Collectives(AcceleratorBase):
         world = self._strategy.process.world
         return collectives.pad_across_processes(world, tensor, dim, pad_index, pad_first, batch)
 
+    @property
+    def flag_tensor(self) -> torch.Tensor | None:
+        """1 after `set_trigger`, 0 after `check_trigger`, and None before either."""
+        return torch.tensor(int(self._trigger_is_set), device=self.device) if "_trigger_is_set" in vars(self) else None
+
+    @flag_tensor.setter
+    def flag_tensor(self, flag: torch.Tensor | None) -> None:
+        self._trigger_is_set = bool(flag)
+
     def set_trigger(self) -> None:
         """Make the next `check_trigger` true on every rank, for instance to stop early together."""
         self._trigger_is_set = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,12 +11,16 @@ import torch
 from torch import nn
 
 from paceline._internal.accelerator.base import AcceleratorBase
+from paceline._internal.core.attributes import require_unchanged
 from paceline._internal.core.errors import UnsupportedError, UsageError
+from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrapper
 from paceline._internal.strategies.deepspeed.plugin import DeepSpeedPlugin
 from paceline._internal.strategies.parallelism_config import ParallelismConfig
 
 
 class Parallelism(AcceleratorBase):
+    _chosen_engine: weakref.ref[Any] | None = None
+
     @property
     def parallelism_config(self) -> ParallelismConfig | None:
         """The sizes of the kinds of parallelism, if the code or the launcher gave any."""
@@ -30,6 +35,24 @@ class Parallelism(AcceleratorBase):
     def deepspeed_plugin(self) -> DeepSpeedPlugin | None:
         """The plugin that `prepare` uses now."""
         return self.state.deepspeed_plugin
+
+    @property
+    def deepspeed_engine_wrapped(self) -> DeepSpeedEngineWrapper | None:
+        """Under DeepSpeed, what drives the first engine that trains, or the one that was assigned here."""
+        if self.deepspeed_plugin is None:
+            raise AttributeError("Only an Accelerator that uses DeepSpeed has deepspeed_engine_wrapped.")
+        engines, chosen = self._strategy.engines(), self._chosen_engine and self._chosen_engine()
+        return chosen if chosen in engines else next(iter(engines), None)
+
+    @deepspeed_engine_wrapped.setter
+    def deepspeed_engine_wrapped(self, wrapper: DeepSpeedEngineWrapper | None) -> None:
+        # Scripts with several models assign this to choose whose backward pass runs. Here the loss decides that.
+        for each in self._strategy.engines():
+            if wrapper is each or (type(wrapper) is DeepSpeedEngineWrapper and wrapper.engine is each.engine):
+                self._chosen_engine = weakref.ref(each)
+                return
+        fix = "Paceline drives each engine that prepare() made. To release one, call free_memory(model)."
+        require_unchanged(self, "deepspeed_engine_wrapped", wrapper, fix)
 
     @property
     def is_fsdp2(self) -> bool:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from paceline._internal.accelerator.data_loaders import DataLoaders
+from paceline._internal.accelerator.handlers import Handlers
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
@@ -26,7 +27,7 @@ from paceline._internal.strategies.placement import check_optimizer, check_place
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, has_fsdp1, is_compiled_module
 
 
-class Preparing(DataLoaders):
+class Preparing(DataLoaders, Handlers):
     def _set_up_preparing(self) -> None:
         prepared = self._loop.prepared
         self._models, self._optimizers = prepared.models, prepared.optimizers
@@ -139,7 +140,7 @@ class Preparing(DataLoaders):
             bare = scheduler.scheduler if isinstance(scheduler, AcceleratedScheduler) else scheduler
             once = self._schedules_by_step()
             prepared = AcceleratedScheduler(bare, self._optimizers, self.step_scheduler_with_optimizer, once)
-            prepared.advances_per_step = 1 if once else self._strategy.data_group.size
+            prepared._data_shards = self._strategy.data_group.size
             prepared.control = self._loop
         if prepared not in self._schedulers:
             self._schedulers.append(prepared)
@@ -231,6 +232,7 @@ class Preparing(DataLoaders):
             was_compiled = is_compiled_module(model)
             place = may_move and self._places(device_placement)
             strategy.configure(self._batch_sizes(), schedulers, self._run_shape())
+            self._note_ddp_handler_is_read()
             model = strategy.prepare_model(model, [*optimizers, *self._optimizers], place, evaluation_mode)
             if not was_compiled:
                 model = compile_model(model, self.state.dynamo_plugin)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
-from paceline._internal.accelerator.state_plugins import PluginView
+from paceline._internal.accelerator.state_plugins import FIXED_PLUGINS, PluginView
+from paceline._internal.core.attributes import FixedAttributes
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.kwargs_handlers import GradientAccumulationPlugin
 from paceline._internal.core.settings.training import MIXED_PRECISION
@@ -37,6 +39,8 @@ class AcceleratorState(PartialState, PluginView):
     """
 
     _shared_state: ClassVar[dict[str, Any]] = {}
+    _latest: ClassVar[AcceleratorState | None] = None
+    _fixed: ClassVar[Mapping[str, str]] = {**PartialState._fixed, **FIXED_PLUGINS}
 
     def __init__(
         self,
@@ -52,8 +56,9 @@ class AcceleratorState(PartialState, PluginView):
         **kwargs: Any,
     ) -> None:
         plugins = (deepspeed_plugin, fsdp_plugin, torch_tp_plugin, megatron_lm_plugin, parallelism_config)
-        if AcceleratorState._shared_state and not any((mixed_precision, cpu, dynamo_plugin, kwargs, *plugins)):
-            vars(self).update(AcceleratorState._shared_state)
+        latest = AcceleratorState._latest if AcceleratorState._shared_state else None
+        if latest is not None and not any((mixed_precision, cpu, dynamo_plugin, kwargs, *plugins)):
+            self.__dict__ = vars(latest)  # So that an assignment reaches the Accelerator.
             return
         super().__init__(cpu, **kwargs)
         options = StrategyOptions.from_plugins(*plugins)
@@ -70,10 +75,11 @@ class AcceleratorState(PartialState, PluginView):
     def _describe(self, strategy: Strategy, dynamo_plugin: TorchDynamoPlugin) -> None:
         self._options = strategy.options
         self._mixed_precision = strategy.precision.mode
-        self.distributed_type = strategy.distributed_type
+        vars(self)["distributed_type"] = strategy.distributed_type
         self.dynamo_plugin = dynamo_plugin
         AcceleratorState._shared_state.clear()
         AcceleratorState._shared_state.update(vars(self))
+        AcceleratorState._latest = self
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}, mixed precision {self.mixed_precision}"
@@ -86,6 +92,7 @@ class AcceleratorState(PartialState, PluginView):
     def _reset_state(reset_partial_state: bool = False) -> None:
         """Forget which Accelerator was the latest. Existing objects are untouched."""
         AcceleratorState._shared_state.clear()
+        AcceleratorState._latest = None
         if reset_partial_state:
             PartialState._reset_state()
 
@@ -95,7 +102,7 @@ def is_initialized() -> bool:
     return bool(AcceleratorState._shared_state)
 
 
-class GradientState:
+class GradientState(FixedAttributes):
     """Where gradient accumulation stands. Without arguments, it shows the latest Accelerator.
 
     Args:
@@ -103,6 +110,12 @@ class GradientState:
     """
 
     _latest: ClassVar[weakref.ref[Accumulation] | None] = None
+    _fixed: ClassVar[Mapping[str, str]] = {
+        "dataloader_references": "It follows from the loaders that are being iterated.",
+        "is_xla_gradients_synced": "optimizer.step() averages the gradients itself. Remove your own all_reduce.",
+        **dict.fromkeys(("num_steps", "sync_with_dataloader"), "Set it in plugin_kwargs."),
+    }
+    is_xla_gradients_synced = False
 
     def __init__(self, gradient_accumulation_plugin: GradientAccumulationPlugin | None = None) -> None:
         latest = GradientState._latest() if GradientState._latest and not gradient_accumulation_plugin else None
@@ -134,12 +147,17 @@ class GradientState:
         self._accumulation.sync_gradients = sync_gradients
 
     def _set_sync_gradients(self, sync_gradients: bool) -> None:
-        self.sync_gradients = sync_gradients
+        self._accumulation.sync_gradients = sync_gradients
 
     @property
     def plugin_kwargs(self) -> dict[str, Any]:
         """The accumulation options that differ from their defaults. Changes to it take effect."""
         return _PluginKwargs(self._accumulation)
+
+    @plugin_kwargs.setter
+    def plugin_kwargs(self, options: Mapping[str, Any]) -> None:
+        current = self.plugin_kwargs
+        current.update({name: getattr(GradientAccumulationPlugin, name) for name in current} | dict(options))
 
     @property
     def num_steps(self) -> int:
@@ -147,7 +165,8 @@ class GradientState:
 
     @property
     def adjust_scheduler(self) -> bool:
-        return self._accumulation.plugin.adjust_scheduler
+        """False, as in Accelerate: a scheduler stands still while gradients accumulate, and needs no adjusting."""
+        return False
 
     @property
     def sync_with_dataloader(self) -> bool:

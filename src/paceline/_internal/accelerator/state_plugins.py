@@ -4,20 +4,49 @@ from __future__ import annotations
 
 from typing import Any
 
+from paceline._internal.core.attributes import require_unchanged
 from paceline._internal.core.errors import SettingError
+from paceline._internal.precision.policy import AUTOCAST_DTYPES
 from paceline._internal.runtime import process
 from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.deepspeed.plugin import DeepSpeedPlugin
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
-from paceline._internal.strategies.parallelism_config import ParallelismConfig
+from paceline._internal.strategies.parallelism_config import ParallelismConfig, TorchTensorParallelPlugin
+
+FIXED_PLUGINS = {
+    name: f"Pass Accelerator({argument}=...), or change the fields of the one that is there."
+    for name, argument in {
+        "deepspeed_plugin": "deepspeed_plugin",
+        "deepspeed_plugins": "deepspeed_plugins",
+        "parallelism_config": "parallelism_config",
+        "device_mesh": "parallelism_config",
+        "torch_tp_plugin": "parallelism_config",
+        "megatron_lm_plugin": "parallelism_config",
+    }.items()
+}
 
 
 class PluginView:
     _options: StrategyOptions
+    _mixed_precision: str
+    megatron_lm_plugin = None
 
     @property
     def fsdp_plugin(self) -> FullyShardedDataParallelPlugin | None:
         return self._options.fsdp_plugin
+
+    @fsdp_plugin.setter
+    def fsdp_plugin(self, plugin: FullyShardedDataParallelPlugin | None) -> None:
+        if self.fsdp_plugin is not None and isinstance(plugin, FullyShardedDataParallelPlugin):
+            plugin.follow_precision(AUTOCAST_DTYPES.get(self._mixed_precision))
+            self._options.fsdp_plugin = plugin
+        else:
+            require_unchanged(self, "fsdp_plugin", plugin, "Accelerator(fsdp_plugin=...) decides whether FSDP is used.")
+
+    @property
+    def torch_tp_plugin(self) -> TorchTensorParallelPlugin | None:
+        """The plugin, if the Accelerator was given one. It stands for `parallelism_config`."""
+        return self._options.torch_tp_plugin
 
     @property
     def deepspeed_plugin(self) -> DeepSpeedPlugin | None:

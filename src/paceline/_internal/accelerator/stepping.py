@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from paceline._internal.accelerator.base import AcceleratorBase
+from paceline._internal.accelerator.mixed_precision import MixedPrecision
 from paceline._internal.core.callback import Callback
 from paceline._internal.core.errors import SettingError, UnsupportedError, UsageError
 from paceline._internal.core.kwargs_handlers import AutocastKwargs
@@ -26,7 +26,7 @@ from paceline._internal.strategies.ddp.strategy import trigger_sync_in_backward
 Parameters = torch.Tensor | Iterable[torch.Tensor]
 
 
-class Stepping(AcceleratorBase):
+class Stepping(MixedPrecision):
     @property
     def sync_gradients(self) -> bool:
         """Whether the current batch ends an optimizer step."""
@@ -61,15 +61,9 @@ class Stepping(AcceleratorBase):
         return current is not None and current.info.is_padding
 
     @property
-    def scaler(self) -> torch.amp.GradScaler | None:
-        """The gradient scaler, under fp16."""
-        scaling = self._strategy.precision.scaling
-        return scaling.scaler if scaling else None
-
-    @property
-    def native_amp(self) -> bool:
-        """Whether forward passes run under autocast."""
-        return self._strategy.precision.dtype is not None
+    def has_lomo_optimizer(self) -> bool:
+        """Whether a prepared optimizer updates the weights during the backward pass. See `lomo_backward`."""
+        return bool(self._lomo_optimizers())
 
     @property
     def optimizer_step_was_skipped(self) -> bool:
@@ -150,7 +144,7 @@ class Stepping(AcceleratorBase):
             loss: The loss of this batch.
             learning_rate: The learning rate of that update.
         """
-        optimizers = [each for each in self._loop.prepared.optimizers if hasattr(each.optimizer, "fused_backward")]
+        optimizers = self._lomo_optimizers()
         if not optimizers:
             raise UsageError("lomo_backward needs a prepared LOMO optimizer. With any other, call backward.")
         if self.use_distributed:
@@ -197,6 +191,9 @@ class Stepping(AcceleratorBase):
         tensors, may_clip = self._ready_for_clipping(parameters)
         if may_clip:
             self._strategy.clip_grad_value(tensors, clip_value)
+
+    def _lomo_optimizers(self) -> list[AcceleratedOptimizer]:
+        return [each for each in self._loop.prepared.optimizers if hasattr(each.optimizer, "fused_backward")]
 
     def _ready_for_clipping(self, parameters: Parameters) -> tuple[list[torch.Tensor], bool]:
         tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)

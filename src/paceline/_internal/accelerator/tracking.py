@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,22 +11,37 @@ import torch
 
 from paceline._internal.accelerator.base import AcceleratorBase
 from paceline._internal.core.errors import SettingError
+from paceline._internal.loop.callbacks.check_recorder import is_recording
 from paceline._internal.runtime.profiling import ProfileKwargs, profiled
 from paceline._internal.tracking.base import GeneralTracker
-from paceline._internal.tracking.registry import choose_trackers
+from paceline._internal.tracking.registry import choose_trackers, entry_for
 from paceline._internal.tracking.session import TrackerSession
 
 
 class Tracking(AcceleratorBase):
     def _set_up_tracking(self, log_with: Any) -> None:
-        project = self.project_configuration
-        self.log_with = choose_trackers(log_with, project.logging_dir is not None)
-        self._tracking = TrackerSession(self.log_with, partial(getattr, project, "project_dir"))
+        self._tracking = TrackerSession([], partial(getattr, self, "project_dir"))
+        self.log_with = log_with
+
+    @property
+    def log_with(self) -> list[Any]:
+        """What the next `init_trackers` opens: each tracker's name, or the tracker itself."""
+        entries: list[Any] = vars(self)["log_with"]
+        return entries
+
+    @log_with.setter
+    def log_with(self, log_with: Any) -> None:
+        self._choose_trackers(log_with)
+        vars(self)["log_with"] = [entry_for(each) for each in self._tracking.choices]
 
     @property
     def trackers(self) -> list[GeneralTracker]:
         """The trackers that are open in this rank."""
         return self._tracking.trackers
+
+    @trackers.setter
+    def trackers(self, trackers: Iterable[GeneralTracker]) -> None:
+        self._tracking.trackers = trackers if isinstance(trackers, list) else list(trackers)
 
     def init_trackers(
         self, project_name: str, config: Mapping[str, Any] | None = None, init_kwargs: Mapping[str, Any] | None = None
@@ -38,6 +53,7 @@ class Tracking(AcceleratorBase):
             config: Hyperparameters to record.
             init_kwargs: For each tracker's name, arguments of its own, as in `{"wandb": {"tags": ["a"]}}`.
         """
+        self._choose_trackers(self.log_with)  # The script may have changed the list in place.
         self._tracking.init(project_name, self.project_configuration.logging_dir, config, init_kwargs or {})
 
     def log(
@@ -78,3 +94,7 @@ class Tracking(AcceleratorBase):
         options = profile_handler or self._strategy.options.handler(ProfileKwargs) or ProfileKwargs()
         with profiled(options, self.process_index) as profiler:
             yield profiler
+
+    def _choose_trackers(self, log_with: Any) -> None:
+        has_folder = self.project_configuration.logging_dir is not None
+        self._tracking.choices = choose_trackers(None if is_recording() else log_with, has_folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +57,7 @@ class DataLoaderShard(PreparedLoader):
         )
         spec = ShardingSpec(0, 1, config, process.current().world, already_sharded=False)
         loader = shard_loader(_plain_loader(dataset, _drop_last, kwargs), spec, device, rng_types)
-        vars(self).update(vars(loader), skip_batches=skip_batches)
+        _become(self, loader, skip_batches)
         self.progress.order.extra_generator = synchronized_generator
         self.set_epoch(iteration)
 
@@ -102,7 +103,7 @@ class DataLoaderDispatcher(PreparedLoader):
             use_stateful_dataloader=use_stateful_dataloader,
             torch_device_mesh=torch_device_mesh,
         )
-        vars(self).update(vars(loader), skip_batches=skip_batches)
+        _become(self, loader, skip_batches)
         self.set_epoch(iteration)
 
 
@@ -117,11 +118,14 @@ def shard_loader(
     if not isinstance(loader, DataLoader):
         raise SettingError(f"Expected a torch DataLoader, but got a {type(loader).__name__}. Wrap it in a DataLoader.")
     batch_source = build_source(loader, spec)
-    kind = DataLoaderDispatcher if isinstance(batch_source, DispatchedSource) else DataLoaderShard
+    is_dispatched = isinstance(batch_source, DispatchedSource)
+    kind: type[PreparedLoader] = DataLoaderDispatcher if is_dispatched else DataLoaderShard
+    if batch_source.stateful:  # Its module is imported only now, because torchdata is optional.
+        kind = pkgutil.resolve_name(f"{__package__}.stateful_loaders:Stateful{kind.__name__}")
     return kind.around(
         batch_source,
         device=device,
-        rng_types=[each for each in rng_types or () if kind is DataLoaderShard or str(each) != "generator"],
+        rng_types=[each for each in rng_types or () if not is_dispatched or str(each) != "generator"],
         non_blocking=spec.config.non_blocking,
         connected=spec.peers.size > 1,
         training_error=shard_in_steps(batch_source, spec) if spec.global_batch_size else None,
@@ -217,6 +221,12 @@ def skip_first_batches(dataloader: DataLoader[Any], num_batches: int = 0) -> Pre
         # It has an owner, so that no Accelerator takes it for one of its own.
         dataloader = shard_loader(dataloader, whole, None, None, owner=LoaderListener(), is_unsharded=True)
     return dataloader.skipping(num_batches)
+
+
+def _become(built: PreparedLoader, prepared: PreparedLoader, skip_batches: int) -> None:
+    vars(built).update(vars(prepared), skip_batches=skip_batches)
+    if isinstance(prepared, type(built)):  # A script's own subclass stays what it is.
+        built.__class__ = type(prepared)
 
 
 def _plain_loader(dataset: Any, drop_last: bool, settings: dict[str, Any]) -> DataLoader[Any]:

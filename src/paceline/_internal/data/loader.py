@@ -16,6 +16,7 @@ from paceline._internal.core.nested import send_to_device
 from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot
 from paceline._internal.data.device_prefetch import BatchMover
 from paceline._internal.data.iteration import LoaderIteration, LoaderListener, active_iterations
+from paceline._internal.data.loader_attributes import LoaderAttributes
 from paceline._internal.data.loader_state import LoaderState
 from paceline._internal.data.sampler_state import Order
 from paceline._internal.data.samplers import sampler_chain
@@ -27,7 +28,7 @@ _Loader = TypeVar("_Loader", bound="PreparedLoader")
 _OLD_NAMES = {"feed": "batch_source", "is_undivided": "is_unsharded"}  # In pickles of version 0.1.
 
 
-class PreparedLoader(DataLoader[Any]):
+class PreparedLoader(LoaderAttributes, DataLoader[Any]):
     """Yields this rank's batches, on its device. Settings are those of `base_dataloader`, and can be set here.
 
     Attributes:
@@ -84,12 +85,14 @@ class PreparedLoader(DataLoader[Any]):
             setattr(self.batch_source.loader, name, value)
             self.batch_source.forget_workers()
         else:
-            object.__setattr__(self, name, value)
+            super().__setattr__(name, value)
 
     @property
     def iteration(self) -> int:
         """The epoch under way, or else the next."""
-        return self.progress.epoch
+        current, epoch = active_iterations.over(self), self.progress.epoch
+        is_on_last_batch = current is not None and current.upcoming is None and epoch == current.epoch + 1
+        return epoch - is_on_last_batch
 
     @iteration.setter
     def iteration(self, epoch: int) -> None:
@@ -114,11 +117,6 @@ class PreparedLoader(DataLoader[Any]):
     def total_dataset_length(self) -> int:
         dataset = getattr(self.batch_source.sharder, "dataset", self.dataset)
         return int(dataset.total_length) if hasattr(dataset, "total_length") else len(cast(Sized, dataset))
-
-    @property
-    def end_of_dataloader(self) -> bool:
-        current = active_iterations.over(self)
-        return current is not None and current.loader is self and current.is_last
 
     def get_sampler(self) -> Any:
         """The sampler that decides the order."""
@@ -154,7 +152,7 @@ class PreparedLoader(DataLoader[Any]):
     def skipping(self: _Loader, batches: int) -> _Loader:
         """The same loader, starting at an absolute position of the epoch."""
         clone = type(self).__new__(type(self))
-        vars(clone).update(vars(self), skip_batches=batches)
+        vars(clone).update(vars(self), skip_batches=batches, _last_round=None)
         pending = self.progress.pending
         if pending is not None and pending["consumed"]:
             self.progress.load_state_dict(pending, pending["processes"], position=False)
@@ -223,6 +221,7 @@ class PreparedLoader(DataLoader[Any]):
     ) -> None:
         """An iteration that did not train, such as a peek or an evaluation, leaves a training run as it found it."""
         current.is_closed = True
+        self._note_end(current)
         active_iterations.discard(current)
         if current.seed is not None and current.trained:
             self._seed_after(current.seed)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
 
+from paceline._internal.core.attributes import FixedAttributes, belongs_to_wrapped, require_unchanged
 from paceline._internal.core.errors import SettingError
 from paceline._internal.optim.fused import Fusion, has_fused_kernels
 from paceline._internal.optim.state import (
@@ -17,6 +18,7 @@ from paceline._internal.optim.state import (
     state_mismatch,
 )
 from paceline._internal.optim.step import Closure, StepCall, StepTransform, Transforms, call_optimizer, install
+from paceline._internal.runtime.state_views import OF_ANOTHER_ACCELERATOR, state_view
 
 __all__ = ["AcceleratedOptimizer", "Closure", "StepControl"]
 
@@ -44,7 +46,7 @@ class StepControl:
         return result
 
 
-class AcceleratedOptimizer(Optimizer):
+class AcceleratedOptimizer(FixedAttributes, Optimizer):
     """The optimizer that `prepare` returns. `step` and `zero_grad` do nothing while gradients are being accumulated.
 
     Every other attribute is that of the optimizer inside it.
@@ -67,10 +69,13 @@ class AcceleratedOptimizer(Optimizer):
         ```
     """
 
+    _fixed: ClassVar[Mapping[str, str]] = dict.fromkeys(("accelerator_state", "gradient_state"), OF_ANOTHER_ACCELERATOR)
+    accelerator_state = state_view("state", "control")
+    gradient_state = state_view("gradient_state", "control")
+
     def __init__(
         self, optimizer: Optimizer, device_placement: bool = True, scaler: torch.amp.GradScaler | None = None
     ) -> None:
-        self.optimizer = optimizer
         self.device_placement = device_placement
         self.scaler = scaler
         self.control = StepControl()
@@ -78,12 +83,21 @@ class AcceleratedOptimizer(Optimizer):
         # Read with `bool`, and only when someone asks, since that may wait for the device.
         self.overflowed: object = False
         self._is_on_fast_path = False
-        self._state_is_placed = not device_placement
+        self._state_is_placed = False
+        self.optimizer = optimizer  # Last, since assignments go to it from here on, if it has such an attribute.
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if belongs_to_wrapped(self, vars(self).get("optimizer"), name):
+            setattr(self.optimizer, name, value)
+        elif name == "scaler" and type(vars(self).get("control", StepControl())) is not StepControl:
+            require_unchanged(self, name, value, "Assign to accelerator.scaler, which all its optimizers share.")
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         # A scheduler puts a closure over this very object in `step`.
@@ -228,10 +242,11 @@ class AcceleratedOptimizer(Optimizer):
         """
         if not self._state_is_placed:  # Not earlier, because the optimizer may be prepared before its model.
             self._state_is_placed = True
-            move_state_to_parameters(self.optimizer)
+            if self.device_placement:
+                move_state_to_parameters(self.optimizer)
         call = StepCall(self.optimizer, closure, peers, self.scaler is not None)
         result = self.transforms.step(call_optimizer, call)
-        self.overflowed = call.skipped
+        self.__dict__["overflowed"] = call.skipped  # Past `__setattr__`, since this runs at every step.
         return result
 
     def _set_mode(self, mode: str) -> None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from torch.optim.lr_scheduler import LinearLR, OneCycleLR, PolynomialLR, ReduceLROnPlateau
 
+from paceline._internal.core.attributes import FixedAttributes, belongs_to_wrapped
 from paceline._internal.optim.optimizer import AcceleratedOptimizer, StepControl
 from paceline._internal.runtime import process
+from paceline._internal.runtime.state_views import OF_ANOTHER_ACCELERATOR, state_view
 
 
-class AcceleratedScheduler:
+class AcceleratedScheduler(FixedAttributes):
     """The scheduler that `prepare` returns. It stands still while gradients accumulate, and when fp16 skips a step.
 
     Every other attribute is that of the scheduler inside it.
@@ -36,7 +38,11 @@ class AcceleratedScheduler:
         ```
     """
 
+    _fixed: ClassVar[Mapping[str, str]] = {"gradient_state": OF_ANOTHER_ACCELERATOR}
     _lr_was_positive = False
+    _data_shards: int | None = None  # Fewer than the ranks, if several of those share a batch.
+    advances_per_step: int
+    gradient_state = state_view("gradient_state", "control")
 
     def __init__(
         self,
@@ -45,18 +51,25 @@ class AcceleratedScheduler:
         step_with_optimizer: bool = True,
         split_batches: bool = False,
     ) -> None:
-        self.scheduler = scheduler
         self.optimizers = optimizers if isinstance(optimizers, Sequence) else [optimizers]
         self.step_with_optimizer = step_with_optimizer
         self.split_batches = split_batches
-        self.advances_per_step = 1 if split_batches else process.rank_info().size
         self.control: StepControl | None = None
         self._warnings = process.Warnings()
+        self.scheduler = scheduler  # Last, since assignments go to it from here on, if it has such an attribute.
 
     def __getattr__(self, name: str) -> Any:
         if name == "scheduler" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.scheduler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if belongs_to_wrapped(self, vars(self).get("scheduler"), name):
+            setattr(self.scheduler, name, value)
+            return
+        super().__setattr__(name, value)
+        if name in ("split_batches", "_data_shards"):
+            self.advances_per_step = 1 if self.split_batches else self._data_shards or process.rank_info().size
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"control": None}
@@ -136,7 +149,8 @@ class AcceleratedScheduler:
             return
         length, position = _length_of(scheduler), getattr(scheduler, "last_epoch", 0)
         was_zero = self._lr_is_zero()
-        self._lr_was_positive |= not was_zero
+        if not (was_zero or self._lr_was_positive):
+            self._lr_was_positive = True
         if isinstance(scheduler, OneCycleLR):
             times = min(times, scheduler.total_steps - position)  # It raises beyond its end.
         for _ in range(times):

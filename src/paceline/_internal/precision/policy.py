@@ -34,7 +34,10 @@ class Precision:
     Attributes:
         dtype: The type of autocast, if any.
         level: `O1` or `O2` with the FP8 backend MSAMP.
+        autocasts: False leaves autocast out from now on, although there is a `dtype`.
     """
+
+    autocasts = True
 
     def __init__(
         self,
@@ -67,8 +70,12 @@ class Precision:
         """Whether the strategy must send gradients as 8-bit floats."""
         return self.level is not None
 
+    @property
+    def uses_autocast(self) -> bool:
+        return self.autocasts and self.dtype is not None
+
     def autocast(self, options: AutocastKwargs | None = None) -> AbstractContextManager[Any]:
-        return nullcontext() if self.dtype is None else torch.autocast(**self._autocast_arguments(options))
+        return torch.autocast(**self._autocast_arguments(options)) if self.uses_autocast else nullcontext()
 
     def prepare_model(self, model: nn.Module) -> None:
         """Change the model in place. Its parameters keep their identity."""
@@ -76,7 +83,7 @@ class Precision:
         unwrap_forward(model, FP8Forward)
         if self._fp8_layers is not None:
             self._fp8_layers.convert(model)
-        if self.dtype is None:
+        if not self.uses_autocast:
             unwrap_forward(model, AutocastForward)
         else:
             wrap_forward(model, AutocastForward, self._autocast_arguments(None))
@@ -96,6 +103,15 @@ class Precision:
         if self.level == "O2":
             keep_first_moment_in_8_bits(optimizer)
         return prepared
+
+    def use_scaler(self, scaler: torch.amp.GradScaler | None, optimizers: Iterable[AcceleratedOptimizer]) -> None:
+        """Replace the scaler, also in the optimizers that are prepared already."""
+        before, self.scaling = self.scaling, None if scaler is None else LossScaling(scaler, self.device)
+        for optimizer in optimizers:
+            vars(optimizer)["scaler"] = scaler
+            optimizer.transforms[:] = [each for each in optimizer.transforms if each is not before]
+            if self.scaling is not None:
+                optimizer.add_transform(self.scaling)
 
     def _autocast_arguments(self, options: AutocastKwargs | None) -> dict[str, Any]:
         options = options or self.autocast_options

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +19,7 @@ from paceline._internal.runtime.distributed.mesh import connected
 from paceline._internal.runtime.rank_helpers import RankHelpers
 
 _GROUP_OPTIONS = ("backend", "init_method", "timeout")
+_RANK = ("device", "num_processes", "process_index", "local_process_index")
 
 
 class PartialState(RankHelpers):
@@ -29,6 +32,15 @@ class PartialState(RankHelpers):
 
     # transformers takes an empty dict here to mean that nothing has been set up.
     _shared_state: ClassVar[dict[str, Any]] = {}
+    _fixed: ClassVar[Mapping[str, str]] = {
+        **RankHelpers._fixed,
+        "backend": "Pass InitProcessGroupKwargs(backend=...) to the first Accelerator.",
+        "fork_launched": RankHelpers._fixed["num_processes"],
+    }
+    backend: str | None
+    distributed_type: DistributedType
+    debug: bool
+    fork_launched: bool
 
     def __init__(self, cpu: bool = False, **kwargs: Any) -> None:
         if kwargs.pop("_use_sagemaker_dp", None):
@@ -41,13 +53,18 @@ class PartialState(RankHelpers):
         if uses_deepspeed:
             joined = connected(joined)
         self._set_rank(joined)
-        self.backend = joined.backend
-        self.distributed_type = distributed_type_for(self.device, self.num_processes)
-        if uses_deepspeed:
-            self.distributed_type = DistributedType.DEEPSPEED
-        self.debug = DEBUG.resolve().value
-        self.fork_launched = False
-        PartialState._shared_state.update(vars(self))
+        kind = DistributedType.DEEPSPEED if uses_deepspeed else distributed_type_for(self.device, self.num_processes)
+        own = {"backend": joined.backend, "distributed_type": kind, "debug": DEBUG.resolve().value}
+        ranks = {name: getattr(self, name) for name in _RANK}
+        PartialState._shared_state.update(ranks | own, fork_launched=False)
+        vars(self).update(PartialState._shared_state)  # With whatever a script has put on an earlier instance.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "debug":  # The collectives belong to no state, and read the setting.
+            os.environ[str(DEBUG.env)] = str(bool(value)).lower()
+        elif type(self) is PartialState and PartialState._shared_state and name not in self._fixed:
+            PartialState._shared_state[name] = value
 
     def __repr__(self) -> str:
         backend = f", backend {self.backend}" if self.backend else ""

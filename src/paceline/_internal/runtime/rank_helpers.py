@@ -6,11 +6,12 @@ import builtins
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
+from paceline._internal.core.attributes import FixedAttributes
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.nested import rebuild
 from paceline._internal.runtime import process
@@ -19,8 +20,18 @@ from paceline._internal.runtime.distributed import world
 Function = Callable[..., Any]
 
 
-class RankHelpers:
+class RankHelpers(FixedAttributes):
     """Holds plain values only: transformers pickles a `PartialState` with its training arguments."""
+
+    _fixed: ClassVar[Mapping[str, str]] = {
+        "device": "Choose it before the script starts, with --gpu_ids, --cpu or ACCELERATE_TORCH_DEVICE.",
+        "distributed_type": "It follows from the launch, and from the plugins that are passed to Accelerator().",
+        "mixed_precision": "Pass Accelerator(mixed_precision=...).",
+        **dict.fromkeys(
+            ("num_processes", "process_index", "local_process_index"),
+            "The launcher decides it: see paceline launch --num_processes.",
+        ),
+    }
 
     device: torch.device
     num_processes: int
@@ -28,10 +39,10 @@ class RankHelpers:
     local_process_index: int
 
     def _set_rank(self, joined: process.DistributedContext) -> None:
-        self.device = joined.device
-        self.num_processes = joined.rank_info.size
-        self.process_index = joined.rank_info.rank
-        self.local_process_index = joined.rank_info.local_rank
+        info = joined.rank_info
+        vars(self).update(
+            device=joined.device, num_processes=info.size, process_index=info.rank, local_process_index=info.local_rank
+        )
 
     @property
     def use_distributed(self) -> bool:

@@ -96,6 +96,14 @@ class Strategy:
             prepared.use_fast_path()
         return prepared
 
+    def adapt_scaler(self, scaler: torch.amp.GradScaler) -> torch.amp.GradScaler:
+        """The scaler to use in place of one that the script has assigned."""
+        return scaler
+
+    def engines(self) -> Sequence[Any]:
+        """The `DeepSpeedEngineWrapper` of each model that trains, oldest first."""
+        return ()
+
     def own_scheduler(self, scheduler: Any) -> AcceleratedScheduler | None:
         """The prepared form of a scheduler that the strategy steps itself."""
         return None

@@ -37,6 +37,7 @@ class StrategyOptions:
     deepspeed_plugin: DeepSpeedPlugin | None = None
     parallelism_config: ParallelismConfig | None = None
     shard_optimizer: Resolved[bool] = field(default_factory=SHARD_OPTIMIZER.resolve)
+    torch_tp_plugin: TorchTensorParallelPlugin | None = None
 
     @classmethod
     def from_plugins(
@@ -55,6 +56,7 @@ class StrategyOptions:
         for each in deepspeed.values() if isinstance(deepspeed, Mapping) else [deepspeed]:
             _check_kind("deepspeed_plugin", each, DeepSpeedPlugin)
         options = cls(fsdp_plugin=fsdp, deepspeed_plugins=deepspeed, parallelism_config=parallelism_config)
+        options.torch_tp_plugin = tensor_parallel
         if not (deepspeed or fsdp):
             options._follow_launcher()
         elif deepspeed and fsdp:

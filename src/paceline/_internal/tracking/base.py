@@ -4,18 +4,38 @@ from __future__ import annotations
 
 import functools
 import numbers
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 
+from paceline._internal.core.attributes import require_unchanged
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.packages import require
 from paceline._internal.runtime import process
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 Values = Mapping[str, Any]
+_READ_AT_START = {
+    *("run_name", "user_provided_run_name", "init_kwargs", "path", "logging_dir", "logging_dir_param", "aim_repo_path"),
+    *("experiment_name", "run_id", "tags", "nested_run", "description"),
+}
+
+
+def alias(name: str) -> Any:
+    """A second name for an attribute."""
+    return property(operator.attrgetter(name), lambda self, value: setattr(self, name, value), doc=f"`{name}`.")
+
+
+def _started_run(tracker: Any) -> Any:
+    tracker.start()
+    return tracker._run
+
+
+# Each library has its own word for this. A subclass may define one of them by another.
+THE_RUN: Any = property(_started_run, alias("_run").fset, doc="The library's own object, opened at first use.")
 
 
 def runs_here(tracker: Any) -> bool:
@@ -118,18 +138,17 @@ class LibraryTracker(GeneralTracker):
         self._run: Any = None
         self._warnings = process.Warnings()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _READ_AT_START and vars(self).get("_run") is not None and hasattr(self, name):
+            require_unchanged(self, name, value, "The run is open already. Pass it to init_trackers.")
+        else:
+            super().__setattr__(name, value)
+
     @property
     def library(self) -> Any:
         return require(self.module, f"The {self.name} tracker", self.package)
 
-    @property
-    def tracker(self) -> Any:
-        self.start()
-        return self._run
-
-    @property
-    def run(self) -> Any:
-        return self.tracker
+    tracker = run = THE_RUN
 
     @on_main_process
     def start(self) -> None:

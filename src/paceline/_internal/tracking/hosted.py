@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from paceline._internal.tracking.base import LibraryTracker, Values, on_main_process, plain
+from paceline._internal.tracking.base import THE_RUN, LibraryTracker, Values, alias, on_main_process, plain
 from paceline._internal.tracking.images import listed
 
 
@@ -115,6 +115,7 @@ class CometMLTracker(LibraryTracker):
 
     name = module = package = "comet_ml"
     _close_method = "end"
+    writer = THE_RUN
 
     def _open(self) -> Any:
         earlier = {"experiment_key": self.run_id} if self.run_id else {}
@@ -146,6 +147,7 @@ class ClearMLTracker(LibraryTracker):
     """
 
     name = module = package = "clearml"
+    task, user_provided_run_name = THE_RUN, alias("run_name")
 
     def __init__(self, run_name: str | None = None, **kwargs: Any) -> None:
         super().__init__(run_name, **kwargs)

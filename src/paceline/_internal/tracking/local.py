@@ -15,7 +15,7 @@ import torch
 import yaml
 
 from paceline._internal.core.settings.parsers import boolean
-from paceline._internal.tracking.base import LibraryTracker, Values, as_scalars, on_main_process, plain
+from paceline._internal.tracking.base import THE_RUN, LibraryTracker, Values, alias, as_scalars, on_main_process, plain
 from paceline._internal.tracking.images import as_batch, portable
 
 Folder = str | os.PathLike[str]
@@ -83,11 +83,23 @@ class TensorBoardTracker(LibraryTracker):
 
     def __init__(self, run_name: str, logging_dir: Folder, **kwargs: Any) -> None:
         super().__init__(run_name, **kwargs)
-        self.logging_dir = os.path.join(logging_dir, run_name)
+        self.logging_dir_param = logging_dir
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "logging_dir" in state:  # A pickle of version 0.1.
+            self.logging_dir = vars(self).pop("logging_dir")
+
+    writer = THE_RUN
 
     @property
-    def writer(self) -> Any:
-        return self.tracker
+    def logging_dir(self) -> str:
+        """The folder of this run."""
+        return os.path.join(self.logging_dir_param, self.run_name or "")
+
+    @logging_dir.setter
+    def logging_dir(self, folder: Folder) -> None:
+        self.logging_dir_param, self.run_name = os.path.split(folder)
 
     def _open(self) -> Any:
         assert self.library
@@ -144,6 +156,7 @@ class MLflowTracker(LibraryTracker):
 
     name = module = package = "mlflow"
     _LONGEST_PARAMETER = 6000
+    active_run = THE_RUN
 
     def __init__(
         self,
@@ -236,6 +249,7 @@ class AimTracker(LibraryTracker):
     name = module = package = "aim"
     requires_logging_directory = True
     _close_method = "close"
+    writer, aim_repo_path = THE_RUN, alias("logging_dir")
 
     def __init__(self, run_name: str, logging_dir: Folder | None = ".", **kwargs: Any) -> None:
         super().__init__(run_name, **kwargs)
@@ -288,9 +302,7 @@ class DVCLiveTracker(LibraryTracker):
         super().__init__(run_name, **kwargs)
         self._given = live
 
-    @property
-    def live(self) -> Any:
-        return self.tracker
+    live = THE_RUN
 
     def _open(self) -> Any:
         live = self._given or self.library.Live(**{"resume": self.run_id is not None, **self.init_kwargs})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from paceline._internal.core.enums import LoggerType
 from paceline._internal.core.errors import SettingError, suggestion
 from paceline._internal.core.packages import is_installed
 from paceline._internal.runtime.process import warn
@@ -45,7 +46,7 @@ def choose_trackers(log_with: Any, has_logging_dir: bool) -> list[Choice]:
     entries = list(log_with) if isinstance(log_with, (list, tuple, set)) else [log_with] if log_with else []
     chosen: list[Choice] = []
     for entry in entries:
-        if isinstance(entry, GeneralTracker):
+        if isinstance(entry, GeneralTracker) or entry in _BY_NAME.values():
             chosen.append(entry)
         elif str(entry).lower() == "all":
             usable = (each for each in _BY_NAME.values() if has_logging_dir or not each.requires_logging_directory)
@@ -53,6 +54,13 @@ def choose_trackers(log_with: Any, has_logging_dir: bool) -> list[Choice]:
         elif str(entry).lower() != "none":
             chosen += _named(str(entry), has_logging_dir)
     return list(dict.fromkeys(chosen))
+
+
+def entry_for(choice: Choice) -> Any:
+    """How a choice reads in `accelerator.log_with`."""
+    if isinstance(choice, GeneralTracker):
+        return choice
+    return LoggerType(choice.name) if choice.name in LoggerType.list() else choice.name
 
 
 def _named(name: str, has_logging_dir: bool) -> list[Choice]:

@@ -23,6 +23,8 @@ class TrackerSession:
     come in either order.
     """
 
+    _was_assigned = False
+
     def __init__(self, choices: list[Choice], project_dir: Callable[[], Any]) -> None:
         self.choices = choices
         self._project_dir = project_dir
@@ -35,6 +37,11 @@ class TrackerSession:
     def trackers(self) -> list[GeneralTracker]:
         self._open_waiting()
         return self._trackers
+
+    @trackers.setter
+    def trackers(self, trackers: list[GeneralTracker]) -> None:
+        self._open_waiting()
+        self._trackers, self._was_assigned = trackers, True
 
     def init(self, project: str, logging_dir: Any, config: Values | None, options: Mapping[str, Any]) -> None:
         self._check_names(options, "init_kwargs")
@@ -59,7 +66,7 @@ class TrackerSession:
         if not isinstance(values, Mapping):
             raise SettingError(f"log takes a dict such as {{'loss': loss}}, but got a {type(values).__name__}.")
         self._check_names(options, "log_kwargs")
-        if self.choices and not self.trackers and any(map(runs_here, self.choices)):
+        if not self.trackers and not self._was_assigned and any(map(runs_here, self.choices)):
             self._warnings.once("not open", "Nothing is logged before init_trackers(), or after end_training().")
         values, step = (plain(values), plain(step)) if self._trackers else ({}, None)
         for tracker in self._trackers:
@@ -100,7 +107,7 @@ class TrackerSession:
             return {}
 
     def _remember_runs(self) -> None:
-        runs = {each.name: each.run_id for each in self._trackers if isinstance(each.run_id, str)}
+        runs = {each.name: each.run_id for each in self._trackers if isinstance(getattr(each, "run_id", None), str)}
         file = self._runs_file()
         if runs and file is not None and self._found_checkpoint is not None and process.rank_info().rank == 0:
             file.parent.mkdir(parents=True, exist_ok=True)

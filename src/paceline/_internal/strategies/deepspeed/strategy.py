@@ -146,6 +146,12 @@ class DeepSpeedStrategy(ShardedStrategyBase):
             )
         )
 
+    def adapt_scaler(self, scaler: torch.amp.GradScaler) -> torch.amp.GradScaler:
+        raise UnsupportedError("DeepSpeed scales the loss itself, and takes no scaler. Set fp16 in its config.")
+
+    def engines(self) -> Sequence[DeepSpeedEngineWrapper]:
+        return [each.driver for each in self._living()]
+
     def own_scheduler(self, scheduler: Any) -> AcceleratedScheduler | None:
         for training in self._living():
             if training.scheduler is not None and scheduler in (training.given_scheduler, training.scheduler):

@@ -62,9 +62,7 @@ class FSDPStrategy(ShardedStrategyBase):
         if plugin is not None:
             plugin.follow_precision(precision.dtype)
         if precision.scaling is not None:
-            precision.scaling.scaler = gradients.ShardedGradScaler.replacing(
-                precision.scaling.scaler, self.process.world
-            )
+            precision.scaling.scaler = self.adapt_scaler(precision.scaling.scaler)
         _ = self.mesh
 
     @property
@@ -120,6 +118,9 @@ class FSDPStrategy(ShardedStrategyBase):
         if type(prepared.optimizer).__module__.startswith("torch.") and not isinstance(optimizer, torch.optim.LBFGS):
             prepared.add_transform(gradients.StepByMesh())
         return prepared
+
+    def adapt_scaler(self, scaler: torch.amp.GradScaler) -> torch.amp.GradScaler:
+        return gradients.ShardedGradScaler.replacing(scaler, self.process.world)
 
     def context_parallel(
         self, models: Sequence[nn.Module], buffers: Sequence[torch.Tensor], dims: Sequence[int], keep: Iterable[Any]
