@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -18,8 +19,9 @@ from paceline._internal.checkpoint.dataloader_state import ResumePoint
 from paceline._internal.checkpoint.manager import CheckpointManager
 from paceline._internal.checkpoint.training_state import Hook, TrainingState
 from paceline._internal.checkpoint.weights import save_model
+from paceline._internal.core.callback import Callback, StepEvent
 from paceline._internal.core.errors import SettingError
-from paceline._internal.core.settings.checkpointing import CHECKPOINT_EVERY
+from paceline._internal.core.settings.checkpointing import CHECKPOINT_EVERY, PROJECT_DIR
 from paceline._internal.loop.callbacks.check_recorder import is_recording
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.runtime.environments import sagemaker
@@ -29,9 +31,16 @@ class Checkpointing(AcceleratorBase):
     _seeds: LoaderSeeds
 
     def _set_up_checkpointing(self, checkpoint_every: int | None) -> None:
+        if self.project_configuration.project_dir is None:
+            self.project_configuration.set_directories(PROJECT_DIR.resolve().value)
         run = TrainingState(self._loop, partial(getattr, self, "_seeds"))
         every = CHECKPOINT_EVERY.resolve(checkpoint_every)
         if is_recording():
+            every = replace(every, value=None)
+        is_beside_trainer = checkpoint_every is None and "transformers.training_args" in sys.modules
+        if every.value is not None and is_beside_trainer and self.project_configuration.project_dir is None:
+            # Trainer scripts often build an Accelerator of their own only to ask for the rank.
+            self._loop.callbacks.add(_RefuseSteps(str(every)))
             every = replace(every, value=None)
         self._checkpoints = CheckpointManager(run, partial(getattr, self, "project_configuration"), every)
         self._custom_objects = run.custom
@@ -187,6 +196,16 @@ class Checkpointing(AcceleratorBase):
             self._loop.usage.warnings.once("model not uploaded", warning)
         on_each_node = self.project_configuration.save_on_each_node
         save_model(self._strategy, model, save_directory, max_shard_size, safe_serialization, on_each_node)
+
+
+class _RefuseSteps(Callback):
+    def __init__(self, setting: str) -> None:
+        self._setting = setting
+
+    def on_step_end(self, step: StepEvent) -> None:
+        raise SettingError(
+            f"{self._setting} needs a project folder. Pass Accelerator(project_dir=...), or launch with --project_dir."
+        )
 
 
 def _register(hooks: OrderedDict[int, Hook], hook: Hook) -> RemovableHandle:

@@ -193,7 +193,9 @@ class CheckpointManager:
     def _retention(self, purpose: str) -> Retention:
         project_dir = self._project().project_dir
         if project_dir is None:
-            raise SettingError(f"{purpose} needs a project folder. Pass Accelerator(project_dir=...).")
+            raise SettingError(
+                f"{purpose} needs a project folder. Pass Accelerator(project_dir=...), or launch with --project_dir."
+            )
         return Retention(folder_at(project_dir), self.run.world)
 
     def _limit(self) -> int | None:

@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from paceline._internal.checkpoint.evaluation_stop import EvaluationStop
+from paceline._internal.checkpoint.schedule import SaveSchedule
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.core.callback import StepEvent
 from paceline._internal.data.iteration import LoaderIteration
@@ -39,7 +40,7 @@ class PeriodicCheckpoint(InternalCallback):
         self._warnings = process.Warnings()
         self._steps = self._steps_unchecked = 0
         self._is_due = False
-        self._signal, self._vote, self._evaluation = StopSignal(), _SignalVote(), EvaluationStop(run)
+        self._signal, self._vote, self._evaluation = StopSignal(), SignalVote(), EvaluationStop(run)
         self._subscribe()
 
     def forget_steps(self) -> None:
@@ -62,7 +63,7 @@ class PeriodicCheckpoint(InternalCallback):
             return
         self._steps += 1
         self._steps_unchecked += 1
-        self._is_due |= self._steps % self._every == 0
+        self._is_due |= SaveSchedule(self._every).is_due(self._steps)
 
     def between_batches(self, current: LoaderIteration) -> None:
         loop, positions = self._run.loop, self._run.positions
@@ -122,7 +123,7 @@ class PeriodicCheckpoint(InternalCallback):
         raise SystemExit(EXIT_CODE)
 
 
-class _SignalVote:
+class SignalVote:
     """Asks after one step whether any rank got a signal, and reads the answer after the next, so no step waits."""
 
     def __init__(self) -> None:
@@ -130,7 +131,7 @@ class _SignalVote:
         self._pid: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _SignalVote, ()
+        return SignalVote, ()
 
     def start(self, world: Group, was_signalled: bool) -> None:
         if self._pid is None:
@@ -147,3 +148,6 @@ class _SignalVote:
         if self._pending is not None and self._pending.work is not None and self._pid == os.getpid():
             with contextlib.suppress(RuntimeError):  # Another rank has failed, which is reported elsewhere.
                 self._pending.work.wait(_WAIT_AT_THE_END)
+
+
+_SignalVote = SignalVote  # Pickles hold this name.

@@ -44,8 +44,7 @@ class Transaction:
         proposals = group.all_gather_object("save_state", (new_id(), time.time(), is_inside))
         self._id, self._created, is_inside = proposals[0]
         if isinstance(target, LocalFolder):
-            # A folder that exists may be a mount point, and no rename crosses one.
-            self._scratch = Scratch.within(target.path if is_inside else target.path.parent, self._id)
+            self._scratch = Scratch.within(target.scratch_parent(is_inside), self._id)
         else:
             self._scratch = Scratch.temporary(self._id)
         self.staged = self._scratch.root / target.name
@@ -88,14 +87,19 @@ class Transaction:
                 "shared file system or to a URL, or pass ProjectConfiguration(save_on_each_node=True)."
             )
 
-    def commit(self, group: Group, step: int, afterwards: Callable[[], None]) -> None:
-        """Turn what is staged into the checkpoint. Writer ranks call `afterwards` once it is safe everywhere."""
+    def commit(self, group: Group, step: int, afterwards: Callable[[], None], lists_all_sites: bool = True) -> None:
+        """Turn what is staged into the checkpoint. Writer ranks call `afterwards` once it is safe everywhere.
+
+        Args:
+            lists_all_sites: False for a manifest that lists only the files beside it.
+        """
         listings = self.run(group, "list", self._list_files)
         digests = self.run(group, "sync", lambda: self._take(self._files_to_digest(listings)))
         manifest = Manifest(self._id, self._created, step, self._processes)
         # Copies on two nodes may differ, in batch-norm statistics for one. Each manifest describes the nearest.
         for rank in sorted(range(group.size), key=lambda rank: self._site[rank] == self._site[self._rank]):
-            manifest.files.update(digests[rank])
+            if lists_all_sites or self._site[rank] == self._site[self._rank]:
+                manifest.files.update(digests[rank])
         self.run(group, "seal", lambda: self.target.seal(self.staged, manifest) if self.is_writer else None)
         self._may_have_committed = True
         self.run(group, "commit", lambda: self.target.commit(self.staged, manifest) if self.is_writer else None)

@@ -46,6 +46,10 @@ class LocalFolder(Folder):
     def modified(self) -> float:
         return (self.manifest_path() or self.path).stat().st_mtime
 
+    def scratch_parent(self, exists: bool) -> Path:
+        """Where a save is staged. A folder that exists may be a mount point, and no rename crosses one."""
+        return self.path if exists else self.path.parent
+
     def places_of(self, manifest: Manifest) -> list[Path]:
         """Where a checkpoint's files may be. A node that stopped before its own commit has them in scratch."""
         staged = [Scratch.within(parent, manifest.id).root / self.name for parent in (self.path, self.path.parent)]
