@@ -30,6 +30,16 @@ def offloaded_shards(model: nn.Module) -> set[Tensor]:
     return {each.sharded_param for each in _records([model]) if each.offload_to_cpu}
 
 
+def holds_shards(unit: Any) -> bool:
+    """Whether the unit's own weights are sharded now. They are gathered during its forward and backward pass."""
+    return any(group.is_sharded for group in _groups(unit))
+
+
+def own_shards(unit: nn.Module) -> set[Tensor]:
+    """The shards that this unit gathers, without those of the units inside it."""
+    return {each.sharded_param for group in _groups(unit) for each in group.fsdp_params}
+
+
 def mark_as_managed(model: nn.Module) -> None:
     """transformers reads this mark, and then keeps the ranks in step while it generates."""
     vars(model)["_is_fsdp_managed_module"] = True
@@ -39,7 +49,10 @@ def _records(models: Iterable[nn.Module]) -> Iterator[Any]:
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     for module in (module for model in models for module in model.modules()):
         if kind is not None and isinstance(module, kind):
-            unit = module._get_fsdp_state()
-            groups = unit._fsdp_param_groups if hasattr(unit, "_fsdp_param_groups") else [unit._fsdp_param_group]
-            for group in filter(None, groups):
+            for group in _groups(module):
                 yield from group.fsdp_params
+
+
+def _groups(unit: Any) -> Iterator[Any]:
+    state = unit._get_fsdp_state()
+    return filter(None, state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group])

@@ -23,6 +23,7 @@ from paceline._internal.strategies.ddp.comm_hooks import reduce_shards_in_8_bits
 from paceline._internal.strategies.fsdp.activation_checkpoint import recompute_activations
 from paceline._internal.strategies.fsdp.param_init import Weights
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
+from paceline._internal.strategies.fsdp.submodule_calls import gather_for_submodule_calls
 from paceline._internal.strategies.fsdp.tensor_parallel import TensorPlan
 from paceline._internal.strategies.fsdp.wrap_policy import find_units, get_parameters_from_modules
 from paceline._internal.strategies.options import StrategyOptions
@@ -106,6 +107,7 @@ def _finish_fsdp(model: Any, plugin: FullyShardedDataParallelPlugin, units: list
     if plugin.reshard_after_forward:
         model.register_forward_hook(_reshard_unless_training)
     mark_as_managed(model)
+    gather_for_submodule_calls(model)
 
 
 def _check_replication(plugin: FullyShardedDataParallelPlugin, mesh: Mesh) -> None:
