@@ -108,6 +108,9 @@ class DeepSpeedPlugin:
         self.transformer_moe_cls_names = settings.MOE_LAYER_CLS_NAMES.resolve(self.transformer_moe_cls_names).value
         self.zero3_init_flag = settings.ZERO3_INIT_FLAG.resolve(self.zero3_init_flag).value is not False
         self.zero3_init_flag &= self.zero_stage == 3
+        if self.is_from_trainer and self.zero_stage == 3:
+            # From now on transformers shards the models that it loads, and DeepSpeed must know the ranks for that.
+            load_deepspeed(process.current())
 
     def _merge(self, name: str) -> None:
         setting, key, default = _FIELDS[name]
