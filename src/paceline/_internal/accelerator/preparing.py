@@ -70,9 +70,13 @@ class Preparing(DataLoaders, Handlers):
             "optimizers": [each for each in args if strategy.takes_as_optimizer(each)],
             "schedulers": [each for each in args if _is_scheduler(each)],
         }
-        models = prepare_each(
-            lambda each: isinstance(each, nn.Module), functools.partial(self._prepare_model, **beside)
-        )
+        strategy.expect_models([each for each in args if isinstance(each, nn.Module)])
+        try:
+            models = prepare_each(
+                lambda each: isinstance(each, nn.Module), functools.partial(self._prepare_model, **beside)
+            )
+        finally:
+            strategy.expect_models([])
         prepare_each(strategy.takes_as_optimizer, self.prepare_optimizer)
         prepare_each(_is_scheduler, lambda each, _: self.prepare_scheduler(each))
         for each in args:
@@ -184,7 +188,7 @@ class Preparing(DataLoaders, Handlers):
 
         Args:
             *objects: Your own references, as in `model, optimizer = accelerator.free_memory(model, optimizer)`.
-                Under DeepSpeed, the engines of the models among them are destroyed.
+                Under DeepSpeed, the engines of the models among them are destroyed, even if you hold them elsewhere.
 
         Returns:
             `None` for each of `objects`, to assign over it.

@@ -70,6 +70,9 @@ class Strategy:
     def configure(self, batch_sizes: Sequence[int], schedulers: Sequence[Any], run: RunShape) -> None:
         """Models are about to be prepared, beside loaders of these batch sizes and these schedulers."""
 
+    def expect_models(self, models: Sequence[nn.Module]) -> None:
+        """One call of `prepare` is about to prepare these, in turn. With none, that call is done with its models."""
+
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.errors import SettingError, UnsupportedError, UsageError
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.process import DistributedContext
@@ -25,6 +25,14 @@ def broadcast_replicated(tensors: Iterable[torch.Tensor], group: Group) -> None:
             arrived = group.broadcast(tensor.data.contiguous())
             if not tensor.is_contiguous():
                 tensor.data = arrived
+
+
+def cannot_copy(engine: str) -> UsageError:
+    return UsageError(
+        f"This Accelerator has prepared a model with {engine}, so a copy or a pickle of it would hold one rank's "
+        "shards only. To keep the training state, use save_state. To give another process or function a value such as "
+        "accelerator.device, pass that value."
+    )
 
 
 class ShardedStrategyBase(Strategy):

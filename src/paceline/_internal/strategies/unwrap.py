@@ -19,6 +19,7 @@ _PARALLEL_WRAPPERS = (
     ("torch.nn.parallel", "DataParallel"),
     ("torch.distributed.fsdp", "FullyShardedDataParallel"),
     ("deepspeed", "DeepSpeedEngine"),
+    ("paceline._internal.strategies.deepspeed.shared_engine", "SharedEngineModel"),
 )
 
 

@@ -77,6 +77,12 @@ class _Replicas:
         self._averaged = weakref.WeakKeyDictionary()
         self._backward_was_local = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_averaged": dict(self._averaged)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _averaged=weakref.WeakKeyDictionary(state["_averaged"]))
+
     def add(self, wrapper: DistributedDataParallel) -> None:
         """DDP averages what is trainable when it is built."""
         named = wrapper.module.named_parameters(remove_duplicate=False)

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from paceline._internal.core.errors import SettingError
+from paceline._internal.runtime.process import warn
 
 AUTO = "auto"
+_MAX_DEPTH = 32
 
 
 class HfDeepSpeedConfig:
@@ -112,18 +114,29 @@ def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _read(given: Any) -> dict[str, Any]:
     if isinstance(given, Mapping):
+        _require_shallow(given, "DeepSpeed's config")
         return copy.deepcopy(dict(given))
     if not isinstance(given, (str, os.PathLike)):
         raise SettingError(f"DeepSpeed's config is a {type(given).__name__}. Pass a dict or the path of a JSON file.")
     is_file = os.path.isfile(given)
     name = f"DeepSpeed's config {given}" if is_file else "DeepSpeed's config"
     try:
-        config = json.loads(Path(given).read_bytes() if is_file else _inline(str(given)), object_pairs_hook=_unique)
+        text = Path(given).read_bytes() if is_file else _inline(str(given))
+        config = json.loads(text, object_pairs_hook=lambda pairs: _unique(pairs, name))
     except (OSError, ValueError, RecursionError) as error:
         raise SettingError(f"Cannot read {name}: {error}") from None
     if not isinstance(config, dict):
         raise SettingError(f'{name} must hold a JSON object, such as {{"zero_optimization": {{"stage": 2}}}}.')
+    _require_shallow(config, name)
     return config
+
+
+def _require_shallow(value: Any, name: str, depth: int = 0) -> None:
+    """Copying and walking a config recurse."""
+    if depth > _MAX_DEPTH:
+        raise SettingError(f"Cannot read {name}: it is nested more than {_MAX_DEPTH} levels deep. Flatten it.")
+    for each in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
+        _require_shallow(each, name, depth + 1)
 
 
 def _inline(text: str) -> str:
@@ -138,9 +151,12 @@ def _inline(text: str) -> str:
     return decoded
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
-            raise ValueError(f"the key {key} appears twice. Keep one.")
-    return dict(pairs)
+def _unique(pairs: list[tuple[str, Any]], name: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found and found[key] != value:
+            raise ValueError(f"the key {key} appears twice, with different values. Keep one.")
+        if key in found:
+            warn(f"{name} has the key {key} twice, with the same value. Remove one.")
+        found[key] = value
+    return found

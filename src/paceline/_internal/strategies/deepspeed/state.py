@@ -13,6 +13,7 @@ from torch import nn
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.torch_private.dynamo import without_compilation
 from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.strategies.deepspeed.shared_engine import SharedEngineModel
 from paceline._internal.strategies.deepspeed.write_errors import write_errors_deferred
 from paceline._internal.strategies.state.access import Layout, StateAccess
 from paceline._internal.strategies.state.model_tensors import is_extra_state, live_tensors, set_extra_state
@@ -22,6 +23,7 @@ from paceline._internal.strategies.state.whole import BroadcastState
 TRAINING = "_paceline_training"
 _TAG = "engine"
 _WEIGHTS = "weights.pt"
+_SHARED = "shared.txt"
 
 
 class DeepSpeedState(StateAccess):
@@ -42,6 +44,10 @@ class DeepSpeedState(StateAccess):
 
     def save_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
         engine, world = engine_of(model), self.process.world
+        if _is_saved_by_another(model):
+            if world.rank == 0 or engine.use_node_local_storage():
+                (folder / _SHARED).write_text("This model is saved with the first one that its optimizer trains.\n")
+            return
         if _trains(engine):
             with write_errors_deferred(engine):
                 engine.save_checkpoint(str(folder), **{**options, "tag": _TAG})
@@ -52,6 +58,13 @@ class DeepSpeedState(StateAccess):
 
     def load_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
         engine, world = engine_of(model), self.process.world
+        if _is_saved_by_another(model) != (folder / _SHARED).exists():
+            raise SettingError(
+                f"The model of {folder} shared its optimizer with other models than it does now. "
+                "Prepare the same objects, in the same order, as the run that saved it."
+            )
+        if _is_saved_by_another(model):
+            return
         if not (folder / (_TAG if _trains(engine) else _WEIGHTS)).exists():
             raise SettingError(
                 f"{folder} holds a model {'without' if _trains(engine) else 'with'} an optimizer. "
@@ -77,6 +90,8 @@ class DeepSpeedState(StateAccess):
 
 def engine_of(model: nn.Module) -> Any:
     model = without_compilation(model)
+    if isinstance(model, SharedEngineModel):
+        return model.engine
     return model if isinstance(model, importlib.import_module("deepspeed").DeepSpeedEngine) else None
 
 
@@ -134,6 +149,11 @@ def _gathered(tensor: Any, modifier_rank: int | None = None) -> Any:
 
 def _forbids_gathering(config: Mapping[str, Any]) -> bool:
     return config["zero_optimization"].get("stage3_gather_16bit_weights_on_model_save") is False
+
+
+def _is_saved_by_another(model: nn.Module) -> bool:
+    model = without_compilation(model)
+    return isinstance(model, SharedEngineModel) and model.index_in_engine > 0
 
 
 def _trains(engine: Any) -> bool:

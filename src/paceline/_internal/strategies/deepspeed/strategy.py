@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,18 +20,19 @@ from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.distributed.mesh import connected
 from paceline._internal.runtime.process import DistributedContext, warn
 from paceline._internal.strategies.base import RunShape, StrategyOptions
-from paceline._internal.strategies.deepspeed import state
+from paceline._internal.strategies.deepspeed import lifetime, state
 from paceline._internal.strategies.deepspeed.auto_config import EngineConfig
 from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrapper
 from paceline._internal.strategies.deepspeed.imports import load_deepspeed, require_true_local_ranks
 from paceline._internal.strategies.deepspeed.sequence_parallel import SequenceLoader, split_attention
+from paceline._internal.strategies.deepspeed.shared_engine import JoinedModels, SharedEngineModel
 from paceline._internal.strategies.deepspeed.wrappers import (
     DeepSpeedOptimizerWrapper,
     DeepSpeedSchedulerWrapper,
     DummyOptim,
     DummyScheduler,
 )
-from paceline._internal.strategies.sharded_base import ShardedStrategyBase, broadcast_replicated
+from paceline._internal.strategies.sharded_base import ShardedStrategyBase, broadcast_replicated, cannot_copy
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
 
@@ -70,9 +72,19 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         precision.scaling = None  # The engine scales the loss.
         # Each engine keeps its own entry alive.
         self._trainings: list[weakref.ref[_Training]] = []
-        self._evaluating: list[weakref.ref[Any]] = []
+        self._has_engines = False
         self._sequence_groups: Any = None
         self.configure((), (), RunShape(1, 1))
+        self.expect_models(())
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._has_engines:
+            raise cannot_copy("DeepSpeed")
+        return vars(self) | {"_library": None, "_trainings": [], "_sequence_groups": None}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+        self._library = load_deepspeed(self.process)
 
     def takes_as_optimizer(self, value: object) -> bool:
         return isinstance(value, (torch.optim.Optimizer, DummyOptim))
@@ -80,21 +92,36 @@ class DeepSpeedStrategy(ShardedStrategyBase):
     def configure(self, batch_sizes: Sequence[int], schedulers: Sequence[Any], run: RunShape) -> None:
         self._batch_sizes, self._schedulers, self._run = batch_sizes, schedulers, run
 
+    def expect_models(self, models: Sequence[nn.Module]) -> None:
+        self._beside = [each for each in dict.fromkeys(models) if not self.is_prepared(each)]
+        self._joined: dict[nn.Module, nn.Module] = {}
+
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:
         if evaluation_mode and not any(map(state.is_partitioned, model.parameters())):
             return super().prepare_model(model, optimizers, place, evaluation_mode)
-        optimizer = None if evaluation_mode else _optimizer_of(model, optimizers)
+        if model not in self._joined:
+            optimizer, models = (None, [model]) if evaluation_mode else _optimizer_of(model, self._beside, optimizers)
+            engine = self._build_engine(models, optimizer)
+            if len(models) == 1:
+                return engine
+            self._joined.update({each: SharedEngineModel(engine, index) for index, each in enumerate(models)})
+        return self._joined[model]
+
+    def _build_engine(self, models: list[nn.Module], optimizer: Any) -> nn.Module:
+        model = models[0] if len(models) == 1 else JoinedModels(models)
         scheduler = next((each for each in self._schedulers if optimizer and each.optimizer is optimizer), None)
         plugin, layout = self.options.deepspeed_plugin, self.options.parallelism_config
         assert plugin is not None
         splits = layout.sp_size if layout is not None and optimizer is not None else 1
         if splits > 1 and not self._run.has_equal_steps:
             raise UnsupportedError("global_batch_size does not work with sp_size. Use cp_size, without DeepSpeed.")
+        if splits > 1 and len(models) > 1:
+            raise UnsupportedError("sp_size splits the sequences of one model, and this optimizer trains several.")
         config = EngineConfig(plugin)
         config.fill_batches(self._batch_sizes if optimizer else (), self._run, self.process.world.size // splits)
-        config.fill_sizes(model)
+        config.fill_sizes(models[0])
         config.fill_optimizer(optimizer, self.process.device.type == "cpu")
         config.fill_scheduler(scheduler, self._run)
         config.follow_precision(self.precision.mode)
@@ -103,8 +130,9 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         require_true_local_ranks(plugin.view(), self.process)
         config.warn_of_idle_offload()
         plugin.set_moe_leaf_modules(model)
-        self._retire_engines_of(model)
-        self.precision.prepare_model(extract_model_from_parallel(model, keep_torch_compile=False))
+        for each in models:
+            lifetime.destroy_engines_of(each, _trained_by)  # Their hooks would go on taking its gradients.
+            self.precision.prepare_model(extract_model_from_parallel(each, keep_torch_compile=False))
         arguments: dict[str, Any] = {"lr_scheduler": getattr(scheduler, "lr_scheduler_callable", None)}
         if isinstance(optimizer, DummyOptim):
             arguments["model_parameters"] = [group for group in optimizer.param_groups if group["params"]]
@@ -116,6 +144,8 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         empty_groups = [not group["params"] for group in optimizer.param_groups] if optimizer else []
         has_history = _has_stepped(optimizer, model)
         engine: nn.Module = self._library.initialize(model=model, config=config.config, **arguments)[0]
+        lifetime.release_with_last_reference(engine, trains=optimizer is not None)
+        self._has_engines = True
         if optimizer is not None:
             broadcast_replicated(model.buffers(), self.process.world)  # The engine shares the weights only.
             if has_history and engine.optimizer is not optimizer:
@@ -125,8 +155,6 @@ class DeepSpeedStrategy(ShardedStrategyBase):
                 )
             clipping = self._run.default_clipping if clipping is None else clipping
             self._register(engine, optimizer, scheduler, clipping, empty_groups)
-        else:
-            self._evaluating.append(weakref.ref(engine))
         return engine
 
     def is_prepared(self, model: nn.Module) -> bool:
@@ -180,7 +208,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         if len(involved) != 1:
             raise UnsupportedError(
                 f"This loss depends on the trainable weights of {len(involved)} DeepSpeed engines, and a backward pass "
-                "belongs to one. Freeze the others for it, or put the models into one module."
+                "belongs to one. Freeze the others for it, or give the models one optimizer."
             )
         involved[0].driver.backward(loss, is_last, **kwargs)
 
@@ -193,7 +221,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         if not trainings:
             return torch.zeros((), device=self.process.device)
         if len(trainings) > 1 or not trainings[0].parameters <= set(parameters):
-            raise UnsupportedError("DeepSpeed clips all the gradients of one model. Pass model.parameters().")
+            raise UnsupportedError("DeepSpeed clips all the gradients of one optimizer. Pass them all.")
         return trainings[0].driver.clip(max_norm, norm_type)
 
     def clip_grad_value(self, parameters: list[torch.Tensor], clip_value: float) -> None:
@@ -203,11 +231,13 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         return state.whole_state(model, self.process.world)
 
     def teardown(self, released: Sequence[object]) -> None:
-        """An engine's hooks keep it alive until it is destroyed. The script may go on with one that it has kept."""
-        self._schedulers = ()
+        """The script may go on with an engine that it has kept."""
+        had_engines, self._has_engines, self._schedulers = self._has_engines, False, ()
         for model in released:
             if isinstance(model, nn.Module):
-                self._retire_engines_of(extract_model_from_parallel(model, keep_torch_compile=False))
+                lifetime.destroy_engines_of(extract_model_from_parallel(model, keep_torch_compile=False), _trained_by)
+        if had_engines:
+            gc.collect()  # This destroys the dropped engines. The next collection frees what their hooks held.
 
     def _register(self, engine: Any, optimizer: Any, scheduler: Any, clipping: float | None, empty: list[bool]) -> None:
         driver, prepared = DeepSpeedEngineWrapper(engine), DeepSpeedOptimizerWrapper(engine.optimizer)
@@ -217,20 +247,9 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         vars(engine)[state.TRAINING] = training
         self._trainings.append(weakref.ref(training))
 
-    def _retire_engines_of(self, model: nn.Module) -> None:
-        """An earlier engine's hooks would go on taking the model's gradients."""
-        for training in self._living():
-            if not training.parameters.isdisjoint(model.parameters()):
-                training.driver.engine.destroy()
-                self._trainings.remove(weakref.ref(training))
-        for reference in list(self._evaluating):
-            engine = reference()
-            if engine is not None and engine.module is model:
-                engine.destroy()
-                self._evaluating.remove(reference)
-
     def _living(self) -> list[_Training]:
-        return [each for reference in self._trainings if (each := reference()) is not None]
+        found = [each for reference in self._trainings if (each := reference()) is not None]
+        return [each for each in found if lifetime.is_alive(each.driver.engine)]
 
     def _holding(self, parameters: Iterable[torch.Tensor]) -> list[_Training]:
         wanted = set(parameters)
@@ -239,17 +258,32 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         ]
 
 
-def _optimizer_of(model: nn.Module, optimizers: Sequence[Any]) -> Any:
-    own = set(model.parameters())
+def _optimizer_of(model: nn.Module, beside: list[nn.Module], optimizers: Sequence[Any]) -> tuple[Any, list[nn.Module]]:
+    """The model's optimizer, if it has one, and the models whose weights that optimizer holds."""
     fresh = [each for each in optimizers if not isinstance(each, DeepSpeedOptimizerWrapper)]
-    held = [(each, {tensor for group in each.param_groups for tensor in group["params"]}) for each in fresh]
-    matching = [(each, tensors) for each, tensors in held if not own.isdisjoint(tensors)]
-    if len(matching) > 1 or any(not tensors <= own for _, tensors in matching):
+    held = {id(each): {tensor for group in each.param_groups for tensor in group["params"]} for each in fresh}
+
+    def optimizers_of(module: nn.Module) -> list[Any]:
+        return [each for each in fresh if not held[id(each)].isdisjoint(module.parameters())]
+
+    if not (matching := optimizers_of(model)):
+        return None, [model]
+    tensors, models = held[id(matching[0])], [model]
+    if not tensors <= set(model.parameters()):
+        models = [each for each in beside if not tensors.isdisjoint(each.parameters())] or models
+    if any(len(optimizers_of(each)) > 1 for each in models):
+        raise SettingError("DeepSpeed needs one optimizer for each model. Merge the optimizers into groups of one.")
+    if not tensors <= {tensor for each in models for tensor in each.parameters()}:
         raise SettingError(
-            "DeepSpeed needs one optimizer for each model, with that model's weights only. "
-            "Put models that share an optimizer into one module, and merge optimizers into groups of one."
+            "This optimizer has weights that are in none of the models beside it, and DeepSpeed builds one engine from "
+            "them all. Put each weight into a module, and pass all to one call: prepare(first, second, optimizer)."
         )
-    return matching[0][0] if matching else None
+    return matching[0], models
+
+
+def _trained_by(engine: Any) -> set[torch.Tensor]:
+    training = vars(engine).get(state.TRAINING)
+    return set() if training is None else training.parameters
 
 
 def _has_stepped(optimizer: Any, model: nn.Module) -> bool:

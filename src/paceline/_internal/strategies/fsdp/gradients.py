@@ -81,6 +81,10 @@ class ShardedGradScaler(UnscalingGradScaler):
         vars(sharded).update(vars(scaler), world=world)
         return sharded
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Process groups cannot be copied. The strategy gives a copy its own."""
+        return super().__getstate__() | {"world": None}
+
     def gradients_of(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
         return local_gradients(each for group in optimizer.param_groups for each in group["params"])
 

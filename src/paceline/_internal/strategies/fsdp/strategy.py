@@ -35,7 +35,7 @@ from paceline._internal.strategies.fsdp.param_init import (
     note_successors,
 )
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
-from paceline._internal.strategies.sharded_base import ShardedStrategyBase
+from paceline._internal.strategies.sharded_base import ShardedStrategyBase, cannot_copy
 from paceline._internal.strategies.state.model_tensors import bare, live_tensors, reshard
 from paceline._internal.strategies.state.whole import gather_state
 
@@ -64,6 +64,19 @@ class FSDPStrategy(ShardedStrategyBase):
         if precision.scaling is not None:
             precision.scaling.scaler = self.adapt_scaler(precision.scaling.scaler)
         _ = self.mesh
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._models:
+            raise cannot_copy("FSDP or tensor parallelism")
+        return vars(self) | dict.fromkeys(("_models", "_optimizers", "_may_hold_back"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._models, self._may_hold_back = weakref.WeakSet(), weakref.WeakSet()
+        self._optimizers = weakref.WeakKeyDictionary()
+        scaling = self.precision.scaling
+        if scaling is not None:
+            scaling.scaler = gradients.ShardedGradScaler.replacing(scaling.scaler, self.process.world)
 
     @property
     def mesh(self) -> Mesh:
