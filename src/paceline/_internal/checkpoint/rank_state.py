@@ -11,7 +11,7 @@ import torch
 from paceline._internal.checkpoint.dataloader_state import ResumePoint
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.data.loader_state import for_another_rank
-from paceline._internal.runtime import process
+from paceline._internal.runtime import process, rng
 from paceline._internal.runtime.devices import device_module
 
 # Accelerate reads the keys beside this one, and passes over it.
@@ -25,6 +25,7 @@ def capture(run: TrainingState) -> dict[str, Any]:
         "division": _sharding(run),
         "loaders": run.positions.capture(),
         "loader_seed": run.seeds().base,
+        **loop.policy.state_dict(),
         **run.access.get_rank_state(loop.prepared.models),
         "weight_reference": None if loop.weighting.reference is None else loop.weighting.reference.cpu(),
     }
@@ -46,6 +47,8 @@ def capture(run: TrainingState) -> dict[str, Any]:
 def borrowed(state: dict[str, Any]) -> dict[str, Any]:
     """What a rank without a file can use of another's. With its generators, the two would draw the same noise."""
     shared = {name: state[name] for name in ("step", _OWN) if name in state}
+    if own_part(state).get("division", {}).get("global_batch_size") and not rng.seed_offset():
+        shared = state  # Batches are seeded afresh, and what is drawn outside them must be equal on all ranks.
     for record in own_part(state).get("loaders", ()):
         record["state"] = for_another_rank(record["state"])
     return shared
@@ -64,6 +67,7 @@ def restore(run: TrainingState, state: dict[str, Any], position: bool) -> Resume
     if own is not None:
         loop.steps = own["steps"]
         run.seeds().base = own["loader_seed"]
+        loop.policy.load_state_dict(own)
         reference = own["weight_reference"]
         loop.weighting.reference = None if reference is None else reference.to(loop.strategy.process.device)
         epoch = run.positions.restore(own["loaders"], position)

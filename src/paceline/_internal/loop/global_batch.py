@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, cast
 
 from torch import nn
@@ -18,8 +19,8 @@ from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.loop.loss_weighting import Contribution, Weight
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.loop.step_policy import NOTHING, StepPolicy
+from paceline._internal.loop.step_seeding import StepSeeding
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
-from paceline._internal.runtime import rng
 from paceline._internal.strategies.base import RunShape
 
 
@@ -37,6 +38,10 @@ class GlobalBatchSteps(StepPolicy):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_unsynced": None, "_info": None}
+
+    @functools.cached_property
+    def seeding(self) -> StepSeeding:
+        return StepSeeding(self._prepared, self._strategy.process.device, self.usage.warnings)
 
     @property
     def num_steps(self) -> int:
@@ -83,6 +88,7 @@ class GlobalBatchSteps(StepPolicy):
 
     def batch_ends(self, current: LoaderIteration) -> None:
         self._resume_syncing()
+        self.seeding.batch_ends(current)
         if current.is_last and current.info.step is not None and not current.trained:
             ranks = current.loader.batch_source.sharder.num_processes
             if current.batches > 1 and 2 * current.info.after <= current.batches * ranks:
@@ -104,6 +110,7 @@ class GlobalBatchSteps(StepPolicy):
             raise UsageError(f"With {self.setting}, backward must be called inside a loop over a prepared loader.")
         info, step = current.info, current.info.step
         self._check_backward(current, step, in_no_sync)
+        self.seeding.before_backward(current)
         is_first = info is not self._info and not step.round
         self._info = info
         self._asked_to_step.clear()
@@ -123,11 +130,19 @@ class GlobalBatchSteps(StepPolicy):
             parameters=self._window_parameters,
         )
 
+    def after_backward(self, current: LoaderIteration | None) -> None:
+        self.seeding.after_backward(cast(LoaderIteration, current))
+
     def allows_step(self, optimizer: AcceleratedOptimizer) -> bool:
         self.usage.check_learning_rate_is_steady(optimizer)
         if optimizer not in self._asked_to_step:
             self._asked_to_step.append(optimizer)
-        return self.sync_gradients
+        current = self._stepping_iteration()
+        if current is None:
+            return True
+        is_ending = cast(StepPosition, current.info.step).is_ending
+        (self.seeding.before_step if is_ending else self.seeding.after_step)(current)
+        return is_ending
 
     def allows_zero_grad(self, optimizer: AcceleratedOptimizer) -> bool:
         """Wherever the call stands in the loop, it acts before or after a step's gradients, and never among them."""
@@ -141,13 +156,21 @@ class GlobalBatchSteps(StepPolicy):
         is_before_backward = self._info is not current.info or bool(self._asked_to_step)
         return step.round == 0 if is_before_backward else step.is_ending
 
-    def step_context(self, optimizer: AcceleratedOptimizer) -> AbstractContextManager[Any]:
-        """Ranks are seeded by their batches, so an optimizer that draws noise would drive the replicas apart."""
-        is_torchs = type(optimizer.optimizer).__module__.startswith("torch.")
-        current = None if is_torchs else self.training_iteration()
-        if current is None or current.seed is None:
-            return NOTHING
-        return rng.seeded(rng.derive_seed(current.seed, "step", current.info.after), self._strategy.process.device)
+    @contextmanager
+    def step_context(self, optimizer: AcceleratedOptimizer) -> Iterator[None]:
+        yield
+        if current := self._stepping_iteration():
+            self.seeding.after_step(current)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"draw_purposes": dict(self.seeding.purposes)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.seeding.load(state.get("draw_purposes", {}))
+
+    def _stepping_iteration(self) -> LoaderIteration | None:
+        current = self.training_iteration()
+        return None if current is None or current.info.step is None else current
 
     def _stepping_iterations(self) -> list[LoaderIteration]:
         return [each for each in active_iterations.of(self.owner) if each.info.step is not None]
@@ -195,5 +218,5 @@ class GlobalBatchSteps(StepPolicy):
         if not self._strategy.keeps_gradients_local:
             raise UsageError(f"{cause} {fix}")
         self.usage.warnings.once("unfinished step", f"{cause} Its gradients are dropped. {fix}")
-        for parameter in self._prepared.parameters():
+        for parameter in self._prepared.parameters(frozen_too=True):
             parameter.grad = None

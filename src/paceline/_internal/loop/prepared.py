@@ -25,8 +25,8 @@ class Prepared:
         for objects in (self.models, self.optimizers, self.schedulers, self.loaders):
             objects.clear()
 
-    def parameters(self) -> list[torch.Tensor]:
-        """Every trainable tensor, once."""
+    def parameters(self, frozen_too: bool = False) -> list[torch.Tensor]:
+        """Every trainable tensor, once. One that is frozen for now may still hold a gradient."""
         found: dict[torch.Tensor, None] = {p: None for model in self.models for p in model.parameters()}
         found.update((p, None) for optimizer in self.optimizers for p in optimizer.parameters())
-        return [parameter for parameter in found if parameter.requires_grad]
+        return [parameter for parameter in found if frozen_too or parameter.requires_grad]

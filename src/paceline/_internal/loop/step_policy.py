@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, cast
 
@@ -99,6 +99,16 @@ class StepPolicy(Accumulation):
             parameters=self._window_parameters,
         )
 
+    def after_backward(self, current: LoaderIteration | None) -> None:
+        """A backward pass is over, and its gradients are scaled."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the policy has learned about the loop, as entries of a rank's state in a checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """`state` is a rank's state, which may lack those entries."""
+
     def allows_step(self, optimizer: AcceleratedOptimizer) -> bool:
         if not self._sync:
             self.usage.note_wait(optimizer, self.num_steps)
@@ -124,4 +134,4 @@ class StepPolicy(Accumulation):
     def _window_parameters(self) -> list[torch.Tensor]:
         own = {parameter for model in self.models for parameter in model.parameters()}
         others = {p for model in self.other_models() for p in model.parameters() if p not in own}
-        return [parameter for parameter in self._prepared.parameters() if parameter not in others]
+        return [parameter for parameter in self._prepared.parameters(frozen_too=True) if parameter not in others]

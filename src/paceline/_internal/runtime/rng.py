@@ -97,8 +97,25 @@ def fingerprint(state: RandomState) -> int:
 
 def is_unchanged(state: RandomState) -> bool:
     """Whether the host's generators have drawn nothing since `state` was captured."""
-    now = capture()
-    return all(now[name] == state[name] for name in ("python", "numpy")) and torch.equal(now["torch"], state["torch"])
+    return not differing(state, capture())
+
+
+def has_drawn_since(seed: int, device: torch.device | None = None) -> bool:
+    """Whether any generator has moved since `reseed(seed, device)`."""
+    now = capture(device)
+    reseed(seed, device)
+    fresh = capture(device)
+    restore(now, device)
+    return bool(differing(now, fresh))
+
+
+def differing(first: RandomState, second: RandomState) -> list[str]:
+    """The generators whose states differ, among those that `second` has."""
+    return [
+        name
+        for name, state in second.items()
+        if not (torch.equal(first[name], state) if isinstance(state, torch.Tensor) else first[name] == state)
+    ]
 
 
 @contextmanager
