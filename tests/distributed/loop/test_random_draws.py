@@ -41,12 +41,12 @@ class Shaker(Callback):
         shake(self.model.parameters())
 
 
-def train(*places, size=12, folder=None, stop_at=None, **options):
+def train(*places, size=12, samples=29, folder=None, stop_at=None, **options):
     accelerator = Accelerator(global_batch_size=size, project_dir=folder, **options)
     model = mlp(dropout=0.3)
     set_seed(0)
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.5)
-    loaders = DataLoader(Regression(29, noise=0.1), 4, shuffle=True), DataLoader(Regression(9, noise=0.1), 2)
+    loaders = DataLoader(Regression(samples, noise=0.1), 4, shuffle=True), DataLoader(Regression(9, noise=0.1), 2)
     model, optimizer, loader, held_out = accelerator.prepare(model, optimizer, *loaders)
     if "callback" in places:
         accelerator.add_callback(Shaker(model))
@@ -102,7 +102,7 @@ def runs():
         results = {name: run() for name, run in RUNS.items()}
     assert not [each for each in warnings if "evaluation_mode" not in each]
     with paceline_warnings() as warnings:
-        results["both purposes"] = train("between losses", "second loss")
+        results["both purposes"] = train("between losses", "second loss", samples=28)
     assert any("Between two backward calls" in each for each in warnings) == Accelerator().is_main_process
     return results
 

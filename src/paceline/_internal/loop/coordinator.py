@@ -181,6 +181,7 @@ class StepCoordinator(LoaderListener, StepControl):
             self.strategy.backward(loss, call.ends_step, **options)
         if correction is not None:
             self.strategy.scale_gradients(call.parameters(), correction)
+        policy.after_backward(current)
         for guard in self._buffer_guards.values():
             guard.restore()
         policy.is_mid_step = not call.ends_step

@@ -16,6 +16,7 @@ from paceline._internal.core.settings import Resolved, conflict
 from paceline._internal.data.batch_info import BatchInfo, StepPosition
 from paceline._internal.data.iteration import LoaderIteration, active_iterations
 from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.loop.loose_parameters import LooseParameters
 from paceline._internal.loop.loss_weighting import Contribution, Weight
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.loop.step_policy import NOTHING, StepPolicy
@@ -42,6 +43,16 @@ class GlobalBatchSteps(StepPolicy):
     @functools.cached_property
     def seeding(self) -> StepSeeding:
         return StepSeeding(self._prepared, self._strategy.process.device, self.usage.warnings)
+
+    @functools.cached_property
+    def _loose_parameters(self) -> LooseParameters:
+        return LooseParameters(self._prepared)
+
+    def restart(self, count: int = 0) -> None:
+        super().restart(count)
+        if not self._prepared.optimizers:  # After `free_memory`, the next run has a loop of its own.
+            self.seeding.load({})
+            vars(self).pop("_loose_parameters", None)
 
     @property
     def num_steps(self) -> int:
@@ -131,7 +142,10 @@ class GlobalBatchSteps(StepPolicy):
         )
 
     def after_backward(self, current: LoaderIteration | None) -> None:
-        self.seeding.after_backward(cast(LoaderIteration, current))
+        assert current is not None and current.info.step is not None
+        if current.info.step.is_ending and (group := self._strategy.data_group).size > 1:
+            self._loose_parameters.average(group)
+        self.seeding.after_backward(current)
 
     def allows_step(self, optimizer: AcceleratedOptimizer) -> bool:
         self.usage.check_learning_rate_is_steady(optimizer)
@@ -145,7 +159,12 @@ class GlobalBatchSteps(StepPolicy):
         return is_ending
 
     def allows_zero_grad(self, optimizer: AcceleratedOptimizer) -> bool:
-        """Wherever the call stands in the loop, it acts before or after a step's gradients, and never among them."""
+        if is_allowed := self._is_between_steps(optimizer):
+            self.weighting.note_zero_grad(optimizer)
+        return is_allowed
+
+    def _is_between_steps(self, optimizer: AcceleratedOptimizer) -> bool:
+        """Wherever `zero_grad` stands in the loop, it acts before or after a step's gradients, and never among them."""
         current = self.training_iteration()
         if current is None or current.info.step is None:
             return True

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from paceline._internal.core.errors import SettingError, UsageError
+from paceline._internal.core.torch_private.dtensor import local_tensor
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.strategies.base import Strategy
 
 Weight = float | torch.Tensor
@@ -49,6 +52,8 @@ class _Window:
     total: Any = 0.0
     reference: Any = None
     correction: Any = None
+    # Copies of the gradients that were there before the step began, which no correction must change.
+    carried: dict[torch.Tensor, torch.Tensor] | None = None
 
 
 class LossWeighting:
@@ -61,6 +66,8 @@ class LossWeighting:
             power of two it changes no other rounding.
     """
 
+    _zeroed: tuple[weakref.ref[AcceleratedOptimizer], ...] = ()  # Since the latest backward.
+
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
         self.rounds_alike = False
@@ -69,8 +76,15 @@ class LossWeighting:
         self._dtype = torch.float32 if self._device.type in ("mps", "xla") else torch.float64
         self._windows: dict[Any, _Window] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_zeroed": ()}
+
     def reset(self) -> None:
         self._windows.clear()
+
+    def note_zero_grad(self, optimizer: AcceleratedOptimizer) -> None:
+        if (reference := weakref.ref(optimizer)) not in self._zeroed:
+            self._zeroed += (reference,)
 
     def factors(self, call: Contribution) -> tuple[Weight, torch.Tensor | None]:
         """One for the loss, and perhaps one for the window's gradients after the backward pass."""
@@ -81,6 +95,12 @@ class LossWeighting:
         if window.is_weighted != (call.weight is not None):
             raise UsageError("Some backward calls of this step have weight=, and some do not. Give it to all or none.")
         ranks = self._strategy.data_group.size
+        may_correct = (ranks > 1 and self.rounds_alike) or (
+            window.is_weighted and (self.rounds_alike or not call.ends_step)
+        )
+        if window.carried or (may_correct and not window.batches):
+            self._follow_carried_gradients(window, call)
+        self._zeroed = ()
         if is_repeat:
             _check_same_weight(window.given, call.weight)
         else:
@@ -93,14 +113,30 @@ class LossWeighting:
             if window.correction is None:
                 return scale, None
             if window.batches > 1 and not is_repeat:
+                _offset_scaling(window, window.correction)
                 self._strategy.scale_gradients(call.parameters(), window.correction)
             return scale * window.correction, None
         if window.correction is None or (ranks == 1 and not window.is_weighted):
             return scale, None
         correction = self._tensor(window.correction)
         if is_repeat:
+            _offset_scaling(window, 1 / correction)
             self._strategy.scale_gradients(call.parameters(), 1 / correction)
+        _offset_scaling(window, correction)
         return scale, correction
+
+    def _follow_carried_gradients(self, window: _Window, call: Contribution) -> None:
+        """An optimizer that steps less often than another, for one, keeps its gradients from step to step."""
+        is_first = window.carried is None
+        holders = [each for each in window.carried or call.parameters() if each.grad is not None]
+        optimizers = filter(None, (each() for each in self._zeroed)) if holders else ()
+        zeroed = {parameter for optimizer in optimizers for parameter in optimizer.parameters()}
+        earlier = window.carried or {}
+        window.carried = {
+            each: cast(torch.Tensor, each.grad).detach().clone() if is_first else earlier[each]
+            for each in holders
+            if each not in zeroed
+        }
 
     def _add_batch(self, window: _Window, call: Contribution, ranks: int) -> None:
         window.batch, window.given = call.batch, call.weight
@@ -126,6 +162,13 @@ class LossWeighting:
         if isinstance(value, torch.Tensor):
             return value.detach().reshape(()).to(self._device, self._dtype)
         return torch.full((), value, dtype=self._dtype, device=self._device)
+
+
+def _offset_scaling(window: _Window, factor: torch.Tensor) -> None:
+    """The gradients are about to be multiplied by `factor`. Add what leaves their carried part as it is."""
+    for parameter, carried in (window.carried or {}).items():
+        excess = local_tensor(carried) * (1 / factor - 1).to(carried.device)
+        local_tensor(cast(torch.Tensor, parameter.grad).detach()).add_(excess)
 
 
 def known_value(weight: Weight | None) -> float | None:

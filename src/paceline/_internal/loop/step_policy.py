@@ -119,6 +119,8 @@ class StepPolicy(Accumulation):
             if self.is_mid_step:
                 self.usage.note_early_zero_grad()
             self.usage.note_settled(optimizer)
+        if self._sync:
+            self.weighting.note_zero_grad(optimizer)
         return self._sync
 
     def step_context(self, optimizer: AcceleratedOptimizer) -> AbstractContextManager[Any]:

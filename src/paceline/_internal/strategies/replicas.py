@@ -17,6 +17,7 @@ from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import Strategy, StrategyOptions
+from paceline._internal.strategies.gradient_averaging import on_gradient, used_on_any_rank
 from paceline._internal.strategies.state.model_tensors import bare
 
 
@@ -79,15 +80,9 @@ class Replicas:
         parameters = self._watched_parameters()
         if not parameters:
             return
-        # Ranks may have used different layers. They agree on the host, which does not wait for the device.
         has_changed = [id(each) in self._changed and each.grad is not None for each in parameters]
-        uses = self.group.all_reduce(torch.tensor(has_changed, dtype=torch.int64, device="cpu")).tolist()
         self._changed.difference_update(map(id, parameters))
-        used = [parameter for parameter, count in zip(parameters, uses, strict=True) if count]
-        for parameter in used:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        if used:
+        if used := used_on_any_rank(parameters, has_changed, self.group):
             with torch.no_grad():
                 self._reduce(used)
 
@@ -99,9 +94,7 @@ class Replicas:
                 self._watched[id(parameter)] = parameter
                 if parameter.grad is not None:
                     self._changed.add(id(parameter))
-                is_trained = parameter.requires_grad  # A frozen one takes no hook, and may be unfrozen later.
-                parameter.requires_grad_().register_post_accumulate_grad_hook(lambda each: self._changed.add(id(each)))
-                parameter.requires_grad_(is_trained)
+                on_gradient(parameter, lambda each: self._changed.add(id(each)))
         return parameters
 
 

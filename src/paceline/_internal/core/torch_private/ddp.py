@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from torch.autograd import Variable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,3 +30,42 @@ def note_forward(wrapper: DistributedDataParallel) -> None:
 def expect_backward(wrapper: DistributedDataParallel) -> None:
     """Make the next backward pass average the gradients, whatever forward pass came before."""
     wrapper.reducer.prepare_for_backward([])
+
+
+def retire_reducer(wrapper: DistributedDataParallel) -> None:
+    """The reducer sees no gradient from now on, and expects none. The wrapper goes on broadcasting buffers."""
+    wrapper._remove_autograd_hooks()
+    wrapper.reducer._reset_state()
+
+
+def rebuild_reducer(wrapper: DistributedDataParallel) -> None:
+    """Replace a retired reducer by one for what is trainable now, with no communication hook. Nothing is sent."""
+    parameters, is_sparse = reduced_parameters(wrapper)
+    names = wrapper._build_debug_param_to_name_mapping(parameters)
+    is_static, wrapper.static_graph = wrapper.static_graph, False
+    wrapper._ddp_init_helper(parameters, is_sparse, names, is_static)
+    wrapper._module_parameters = [
+        each for name, each in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore
+    ]
+    wrapper._has_rebuilt_buckets, wrapper._comm_hooks = False, []
+    if is_static:
+        wrapper._set_static_graph()
+
+
+def count_comm_hooks(wrapper: DistributedDataParallel) -> int:
+    return len(wrapper._comm_hooks)
+
+
+def has_joined(wrapper: DistributedDataParallel) -> bool:
+    """Whether the wrapper has been given to torch's `Join`. That stays so after the block."""
+    return bool(wrapper._join_config.enable)
+
+
+def has_plain_reducer(wrapper: DistributedDataParallel) -> bool:
+    """False for DDP's experimental modes, which hook the parameters in further ways."""
+    return not (wrapper._use_python_reducer or wrapper._delay_all_reduce_params or wrapper.mixed_precision)
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """During a backward pass: run `callback` at its end, as the reducer runs its own last step."""
+    Variable._execution_engine.queue_callback(callback)

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline._internal.core.torch_private import ddp
 from paceline._internal.core.torch_private.dynamo import without_compilation
+from paceline._internal.strategies.ddp.trainable import WrapperFollower, followers
 
 
 def arrival_order(model: nn.Module) -> list[int] | None:
@@ -27,6 +28,8 @@ def arrival_order(model: nn.Module) -> list[int] | None:
 def replay(model: nn.Module, order: list[int] | None) -> None:
     """Show DDP a backward pass of zeros that arrive in `order`. All ranks call."""
     wrapper = _rearranging_wrapper(model)
+    if wrapper is not None and order is not None and isinstance(follower := followers.get(wrapper), WrapperFollower):
+        follower.catch_up(wrapper)
     if wrapper is None or order is None or any(ddp.arrival_times(wrapper)):
         return
     parameters, is_sparse = ddp.reduced_parameters(wrapper)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,7 @@ from paceline._internal.core.kwargs_handlers import KwargsHandler
 from paceline._internal.core.settings import Given, Resolved, conflict
 from paceline._internal.core.settings.parsers import choice
 from paceline._internal.core.settings.sharding import SHARD_OPTIMIZER
-from paceline._internal.core.torch_private.ddp import expect_backward
+from paceline._internal.core.torch_private.ddp import expect_backward, has_plain_reducer
 from paceline._internal.core.torch_private.dynamo import without_compilation
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.precision.policy import Precision
@@ -28,6 +29,13 @@ from paceline._internal.strategies.base import Strategy, StrategyOptions
 from paceline._internal.strategies.ddp.bucket_views import BucketViews
 from paceline._internal.strategies.ddp.comm_hooks import LOW_RANK, average_in_8_bits, register_torch_hook
 from paceline._internal.strategies.ddp.state import DDPState
+from paceline._internal.strategies.ddp.trainable import (
+    Follower,
+    FrozenModelFollower,
+    WrapperFollower,
+    followers,
+    forget_followers,
+)
 
 _Hook = DDPCommunicationHookType
 _HOOK_FIELDS = ("comm_hook", "comm_wrapper", "comm_state_option")
@@ -119,20 +127,28 @@ class DDPStrategy(Strategy):
         self.distributed_type = distributed_type_for(process.device, process.rank_info.size)
         self.state = DDPState(process)
         self._viewed: weakref.WeakKeyDictionary[DistributedDataParallel, BucketViews] = weakref.WeakKeyDictionary()
+        # An ordered set of wrappers and of wholly frozen models: averaging is a collective.
+        self._followed: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_viewed": list(self._viewed)}
+        return vars(self) | {"_viewed": list(self._viewed), "_followed": list(self._followed)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy of DDP has buckets of its own."""
         views = {each: BucketViews(each.module) for each in state["_viewed"]}
-        vars(self).update(state, _viewed=weakref.WeakKeyDictionary(views))
+        vars(self).update(state, _viewed=weakref.WeakKeyDictionary(views), _followed=weakref.WeakKeyDictionary())
+        for model in state.get("_followed", ()):
+            self._follow(model)
 
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:
         model = super().prepare_model(model, optimizers, place, evaluation_mode)
-        if evaluation_mode or not any(parameter.requires_grad for parameter in model.parameters()):
+        if evaluation_mode:
+            return model
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            if not any(parameter.is_meta for parameter in model.parameters()):  # Offloaded weights cannot train.
+                self._follow(without_compilation(model))
             return model
         handler = self.options.handler(DistributedDataParallelKwargs) or DistributedDataParallelKwargs()
         if self.precision.reduces_in_8_bits and handler.compresses():
@@ -156,12 +172,17 @@ class DDPStrategy(Strategy):
             process_group=group.cpu_group if on_host and group.device.type != "cpu" else group.device_group,
             **arguments,
         )
-        if chooses_views:
-            self._viewed[wrapped] = BucketViews(model)
-        handler.register_comm_hook(wrapped)
-        if self.precision.reduces_in_8_bits:
-            average_in_8_bits(wrapped)
+        set_up = functools.partial(self._set_up_reducer, handler, chooses_views)
+        set_up(wrapped)
+        self._follow(wrapped, set_up)
         return wrapped
+
+    def register_wrapped_model(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        wrapper = wrapper_of(model)
+        if wrapper is not None and wrapper in followers:
+            self._followed[wrapper] = None
+        elif wrapper is not None and wrapper.process_group.size() == self.data_group.size:
+            self._follow(wrapper)
 
     def is_prepared(self, model: nn.Module) -> bool:
         return wrapper_of(model) is not None
@@ -170,13 +191,20 @@ class DDPStrategy(Strategy):
         viewed = list(self._viewed.items())
         for _, views in viewed:
             views.before_backward()
+        following = self._followers()
+        for model, follower in following:
+            follower.before_backward(model)
         super().backward(loss, is_last, **kwargs)
         for _, views in viewed:
             views.after_backward()
+        for _, follower in following if is_last else ():
+            follower.after_last_backward()
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[Any]:
-        wrapper = wrapper_of(model)
-        return nullcontext() if wrapper is None else wrapper.no_sync()
+        if (wrapper := wrapper_of(model)) is not None:
+            return wrapper.no_sync()
+        follower = followers.get(without_compilation(model)) if isinstance(model, nn.Module) else None
+        return nullcontext() if follower is None else follower.no_sync()
 
     def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
         from torch.distributed.algorithms.join import Join
@@ -185,11 +213,37 @@ class DDPStrategy(Strategy):
         return Join([wrapper_of(each) or each for each in bare])  # type: ignore[misc]
 
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
+        for model, follower in self._followers():
+            follower.before_step(model)
         # Other people's optimizers may keep a gradient for later, or detach it in place. Neither works on a view.
         if self._viewed and not type(optimizer.optimizer).__module__.startswith(("torch.", "paceline.")):
             for parameter in optimizer.parameters():
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.clone()
+
+    def _set_up_reducer(
+        self, handler: DistributedDataParallelKwargs, uses_views: bool, wrapper: DistributedDataParallel
+    ) -> None:
+        if uses_views:
+            self._viewed[wrapper] = BucketViews(wrapper.module)
+        handler.register_comm_hook(wrapper)
+        if self.precision.reduces_in_8_bits:
+            average_in_8_bits(wrapper)
+
+    def _follow(self, model: nn.Module, set_up: Callable[[DistributedDataParallel], None] | None = None) -> None:
+        if not isinstance(model, DistributedDataParallel):
+            forget_followers(model)
+            followers[model] = FrozenModelFollower(model, self.data_group)
+        elif has_plain_reducer(model):
+            from paceline._internal.strategies.ddp.forward_hook import before_forward
+
+            forget_followers(without_compilation(model.module))
+            followers[model] = WrapperFollower(model, self.data_group, set_up)
+            model.register_forward_pre_hook(before_forward)
+        self._followed[model] = None
+
+    def _followers(self) -> list[tuple[nn.Module, Follower]]:
+        return [(model, follower) for model in self._followed if (follower := followers.get(model)) is not None]
 
 
 @contextmanager
@@ -206,6 +260,8 @@ def trigger_sync_in_backward(model: nn.Module) -> Iterator[None]:
     before = wrapper.require_backward_grad_sync
     wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = True
     expect_backward(wrapper)
+    if (follower := followers.get(wrapper)) is not None:
+        follower.syncs, follower.holds_local_gradients = True, False
     try:
         yield
     finally:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from paceline._internal.core.settings import conflict
+from paceline._internal.core.torch_private.dynamo import without_compilation
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.zero1.sharded_optimizer import ShardedOptimizerState, sharded_state_of
 from paceline._internal.optim.zero1.trainer_save import gather_before_trainer_saves
@@ -19,7 +20,8 @@ from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.ddp.state import ZeRO1State
-from paceline._internal.strategies.ddp.strategy import DDPStrategy, wrapper_of
+from paceline._internal.strategies.ddp.strategy import DDPStrategy
+from paceline._internal.strategies.ddp.trainable import followers
 
 
 class ZeRO1Strategy(DDPStrategy):
@@ -42,9 +44,9 @@ class ZeRO1Strategy(DDPStrategy):
         return model
 
     def register_wrapped_model(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        wrapper = wrapper_of(model)
-        if wrapper is not None and wrapper.process_group.size() == self.data_group.size:
-            self._replicas.add(wrapper)
+        super().register_wrapped_model(model, optimizers)
+        if (followed := without_compilation(model)) in followers:
+            self._replicas.add(followed)
         for sharded in filter(None, map(sharded_state_of, optimizers)):
             sharded.replicas = self._replicas
             sharded.assign_owners()
@@ -73,25 +75,24 @@ class ZeRO1Strategy(DDPStrategy):
 
 class _Replicas:
     def __init__(self) -> None:
-        self._averaged: weakref.WeakKeyDictionary[DistributedDataParallel, set[torch.Tensor]]
-        self._averaged = weakref.WeakKeyDictionary()
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._backward_was_local = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_averaged": dict(self._averaged)}
+        return vars(self) | {"_models": list(self._models)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _averaged=weakref.WeakKeyDictionary(state["_averaged"]))
+        vars(self).update(state, _models=weakref.WeakSet(state["_models"]))
 
-    def add(self, wrapper: DistributedDataParallel) -> None:
-        """DDP averages what is trainable when it is built."""
-        named = wrapper.module.named_parameters(remove_duplicate=False)
-        trained = {each for name, each in named if each.requires_grad and name not in wrapper.parameters_to_ignore}
-        self._averaged.setdefault(wrapper, {each for each in trained if type(each.data) is torch.Tensor})
+    def add(self, model: nn.Module) -> None:
+        self._models.add(model)
 
     def are_averaged(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-        models = list(self._averaged.values())
-        return [each for each in parameters if any(each in model for model in models)]
+        """A frozen parameter gets its owner once it trains."""
+        trained = [each for each in parameters if each.requires_grad and type(each.data) is torch.Tensor]
+        models = [model for model in self._models if model in followers] if trained else []
+        averaged = {parameter for model in models for parameter in followers[model].averaged().values()}
+        return [each for each in trained if each in averaged]
 
     def note_backward(self) -> None:
         self._backward_was_local = self._is_under_no_sync()
@@ -100,4 +101,8 @@ class _Replicas:
         return self._backward_was_local or self._is_under_no_sync()
 
     def _is_under_no_sync(self) -> bool:
-        return not all(wrapper.require_backward_grad_sync for wrapper in self._averaged)
+        return not all(
+            model.require_backward_grad_sync if isinstance(model, DistributedDataParallel) else followers[model].syncs
+            for model in self._models
+            if model in followers
+        )
