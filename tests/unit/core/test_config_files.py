@@ -81,14 +81,8 @@ def test_encodings_and_white_space_make_no_difference(load, data):
     ("text", "message"),
     [
         ("debug: true\nnum_proceses: 2", "line 2: there is no setting num_proceses. Did you mean num_processes?"),
-        (
-            "fsdp_config:\n  fsdp_verison: 2",
-            "line 2: there is no setting fsdp_config.fsdp_verison. Did you mean fsdp_version?",
-        ),
         ("fsdp_confg:\n  fsdp_version: 2", "line 1: there is no setting fsdp_confg. Did you mean fsdp_config?"),
         ("zero_stage: 2", "Did you mean zero_stage, under deepspeed_config?"),
-        ("fsdp_config:\n  num_processes: 2", "Did you mean num_processes, at the top level?"),
-        ("fp8_config:\n  zzz: 2", "The keys of fp8_config are backend, "),
         ("debug: true\n\ndebug: false", "line 3: debug is already set on line 1"),
         ('{"debug": true,\n"debug": false}', "line 2: debug is already set on line 1"),
         ("cpu: true\nuse_cpu: false", "line 2: use_cpu is already set on line 1"),
@@ -128,6 +122,28 @@ def test_a_faulty_file_is_refused_with_its_name_line_and_cause(load, text, messa
     with pytest.raises(SettingError) as refusal:
         load(text)
     assert "c.yaml" in str(refusal.value) and message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "  fsdp_verison: 1",
+            "line 5: there is no setting fsdp_config.fsdp_verison, so it has no effect. Did you mean fsdp_version?",
+        ),
+        ("  num_processes: 3", "Did you mean num_processes, at the top level?"),
+        ("fp8_config:\n  zzz: 2", "The keys of fp8_config are backend, "),
+        ("deepspeed_config:\n  seq_parallel_communication_data_type: bf16", "line 6: there is no setting deepspeed_"),
+        ("num_processes: '2'", "line 5: num_processes has the same value on line 2"),
+        ("  fsdp_version: 2", "line 5: fsdp_version has the same value on line 4"),
+        ("fsdp_config: {fsdp_version: 2}", "line 5: fsdp_config has the same value on line 3"),
+        ("fsdp_config.fsdp_version: 2", "fsdp_config.fsdp_version has the same value"),
+    ],
+)
+def test_a_key_that_accelerate_passes_over_gets_a_warning_and_the_job_runs(load, tmp_path, text, message):
+    assert load(SAMPLE + text) == MEANT
+    job = plan("--config_file", tmp_path / "c.yaml", __file__)
+    assert job.processes == 2 and sum("c.yaml" in note and message in note for note in job.notes) == 1
 
 
 TEXTS = ["a\tb", "//server/share", "a\n//server/share\n```\nb", "\u201cq\u201d", "a\u00a0b\u200b", "caf\xe9 \U0001f600"]

@@ -6,15 +6,22 @@ import difflib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from paceline._internal.core.config_parser import Entry, error_at, read_entries
+from paceline._internal.core.config_parser import Entry, error_at, note_repeat, read_entries
 from paceline._internal.core.errors import SettingError
-from paceline._internal.core.legacy_config_keys import MEGATRON_SECTION, OLD_SECTIONS, RETIRED, SETTING_KEYS, modernise
+from paceline._internal.core.legacy_config_keys import (
+    MEGATRON_SECTION,
+    OLD_SECTIONS,
+    RETIRED,
+    SETTING_KEYS,
+    UNCHECKED_SECTIONS,
+    modernise,
+)
 from paceline._internal.core.settings import Given, Setting, all_settings
 from paceline._internal.core.settings.launching import FLAGS_ONLY
 
@@ -40,12 +47,14 @@ class ConfigFile:
         content: What it says, under today's keys and with values of the right types.
         settings: Its settings by their paths.
         retired: Its keys that no longer mean anything.
+        notes: Warnings about keys that are passed over or repeated, each with its line.
     """
 
     path: Path
     content: dict[str, Any]
     settings: dict[str, Given]
     retired: list[str]
+    notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(self.content)
@@ -81,10 +90,15 @@ def load_config_from_file(config_file: str | os.PathLike[str] | None) -> ConfigF
     known = _settings_by_file_key()
     sections = {key.partition(".")[0] for key in known if "." in key}
     config = ConfigFile(path, {}, {}, [])
-    for key, entry in modernise(path, _flatten(path, read_entries(path), sections | OLD_SECTIONS)).items():
+    flat = _flatten(path, read_entries(path, config.notes), sections | OLD_SECTIONS, config.notes)
+    for key, entry in modernise(path, flat, config.notes).items():
         value = entry.plain()
         if key not in known and key not in RETIRED and key != MEGATRON_SECTION:
-            raise error_at(path, entry.line, f"there is no setting {key}.{_nearest(key, [*known, *sections])}")
+            hint = _nearest(key, [*known, *sections])
+            if key.partition(".")[0] not in UNCHECKED_SECTIONS:
+                raise error_at(path, entry.line, f"there is no setting {key}.{hint}")
+            config.notes.append(f"{path}, line {entry.line}: there is no setting {key}, so it has no effect.{hint}")
+            continue
         if value in (None, "", {}):
             continue
         if key in RETIRED:
@@ -127,7 +141,7 @@ def _settings_by_file_key() -> dict[str, Setting[Any]]:
     return {file_keys.get(each.key, each.key): each for each in all_settings() if each not in FLAGS_ONLY}
 
 
-def _flatten(path: Path, entries: dict[str, Entry], sections: set[str]) -> dict[str, Entry]:
+def _flatten(path: Path, entries: dict[str, Entry], sections: set[str], notes: list[str]) -> dict[str, Entry]:
     flat = {key: entry for key, entry in entries.items() if key not in sections}
     for section in entries:
         if section not in sections or entries[section].value is None:
@@ -136,7 +150,7 @@ def _flatten(path: Path, entries: dict[str, Entry], sections: set[str]) -> dict[
             raise error_at(path, entries[section].line, f"{section} is a section. Put its keys below it, indented.")
         for key, entry in entries[section].value.items():
             if flat.setdefault(f"{section}.{key}", entry) is not entry:
-                raise error_at(path, entry.line, f"{section}.{key} is set twice. Keep one of them.")
+                note_repeat(path, f"{section}.{key}", flat[f"{section}.{key}"], entry, notes)
     return flat
 
 

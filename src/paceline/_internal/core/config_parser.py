@@ -47,8 +47,15 @@ def error_at(path: Path, line: int, message: str) -> SettingError:
     return SettingError(f"{path}, line {line}: {message}")
 
 
-def read_entries(path: Path) -> dict[str, Entry]:
-    """The file's top-level keys."""
+def note_repeat(path: Path, key: str, earlier: Entry, again: Entry, notes: list[str]) -> None:
+    """A key may be set twice only if there is no doubt about its value."""
+    if str(earlier.plain()) != str(again.plain()):
+        raise error_at(path, again.line, f"{key} is already set on line {earlier.line}. Keep one of them.")
+    notes.append(f"{path}, line {again.line}: {key} has the same value on line {earlier.line}. Remove one of them.")
+
+
+def read_entries(path: Path, notes: list[str]) -> dict[str, Entry]:
+    """The file's top-level keys. Faults that change nothing are added to `notes`."""
     data = _read_bytes(path)
     try:
         _check_limits(path, data)
@@ -64,7 +71,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
         raise error_at(path, 1, "the file is empty. Delete it, or fill it with `paceline config`.")
     if len(documents) > 1:
         raise error_at(path, documents[1].start_mark.line + 1, "a second document starts here. Keep one.")
-    entries = _Builder(path).build(documents[0], depth=0)
+    entries = _Builder(path, notes).build(documents[0], depth=0)
     if not isinstance(entries, dict):
         raise error_at(path, documents[0].start_mark.line + 1, "expected lines such as `num_processes: 2`.")
     return entries
@@ -120,8 +127,8 @@ def _check_limits(path: Path, data: bytes) -> None:
 
 
 class _Builder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, notes: list[str]) -> None:
+        self._path, self._notes = path, notes
         self._values = 0
 
     def build(self, node: yaml.Node, depth: int) -> Any:
@@ -150,9 +157,9 @@ class _Builder:
                 continue
             spelling = self._text(key_node)
             key = spelling.strip().lower().replace("-", "_")
-            if key in entries:
-                raise self._error(key_node, f"{key} is already set on line {entries[key].line}. Keep one of them.")
-            entries[key] = Entry(key_node.start_mark.line + 1, self.build(value_node, depth + 1), spelling)
+            entry = Entry(key_node.start_mark.line + 1, self.build(value_node, depth + 1), spelling)
+            if entries.setdefault(key, entry) is not entry:
+                note_repeat(self._path, key, entries[key], entry, self._notes)
         return merged | entries
 
     def _scalar(self, node: yaml.Node) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from paceline._internal.core.config_parser import Entry, error_at
+from paceline._internal.core.config_parser import Entry, error_at, note_repeat
 from paceline._internal.core.settings.parsers import boolean
 
 # Paths whose setting has another name here. Files keep Accelerate's.
@@ -35,18 +35,22 @@ RETIRED = frozenset(
     | {"mpirun_config.mpirun_ccl"}
 )
 OLD_SECTIONS = frozenset(key.partition(".")[0] for key in [*_RENAMED, *RETIRED] if "." in key)
+# Accelerate refuses an unknown key at the top level only, so files that work with it may have one in these.
+UNCHECKED_SECTIONS = frozenset(
+    {"deepspeed_config", "dynamo_config", "fp8_config", "fsdp_config", "mpirun_config", "parallelism_config"}
+)
 # Read whole and unchecked, since launching with it is refused.
 MEGATRON_SECTION = "megatron_lm_config"
 
 
-def modernise(path: Path, entries: dict[str, Entry]) -> dict[str, Entry]:
+def modernise(path: Path, entries: dict[str, Entry], notes: list[str]) -> dict[str, Entry]:
     """Entries by dotted path, with today's names and values."""
     modern: dict[str, Entry] = {}
     for old, entry in entries.items():
         key = _RENAMED.get(old, old)
-        if key in modern:
-            raise error_at(path, entry.line, f"{old} is already set on line {modern[key].line}. Keep one of them.")
-        modern[key] = replace(entry, value=_RENAMED_VALUES.get(key, {}).get(str(entry.value).upper(), entry.value))
+        renamed = replace(entry, value=_RENAMED_VALUES.get(key, {}).get(str(entry.value).upper(), entry.value))
+        if modern.setdefault(key, renamed) is not renamed:
+            note_repeat(path, old, modern[key], renamed, notes)
     if (half := modern.pop("fp16", None)) and half.value is not None:
         try:
             precision = "fp16" if boolean(half.value) else "no"

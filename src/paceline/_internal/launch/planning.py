@@ -93,6 +93,7 @@ def refuse_unsupported(config: ConfigFile, flags: Mapping[str, Any] | None = Non
 def _apply_config(job: Job, config: ConfigFile, flags: Mapping[str, Any]) -> None:
     refuse_unsupported(config, flags)
     kind = job[launch.DISTRIBUTED_TYPE]
+    job.notes += config.notes
     if config.retired:
         job.notes.append(f"{', '.join(config.retired)} in {config.path} has no effect. Run `paceline config update`.")
     if flags.get(launch.MULTI_GPU.name) and _is_from_file(job[CPU], config.settings):

@@ -63,6 +63,8 @@ def _update(args: argparse.Namespace) -> None:
     if config.content.get("compute_environment") == "AMAZON_SAGEMAKER":
         content = config.content
     _replace(config.path, content)
+    for note in config.notes:
+        print(f"The new file leaves this out: {note}")
     if config.retired:
         print(f"Removed {', '.join(config.retired)}, which had no effect.")
 

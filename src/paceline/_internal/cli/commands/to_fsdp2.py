@@ -29,6 +29,8 @@ def run(args: argparse.Namespace) -> None:
     if output.exists() and not args.overwrite:
         raise SettingError(f"{output} exists. Pass --overwrite to replace it, or name a new file with --output_file.")
     write_config(convert(config), output)
+    for note in config.notes:
+        print(f"The new file leaves this out: {note}")
     print(f"The FSDP2 config is in {output}.")
 
 
