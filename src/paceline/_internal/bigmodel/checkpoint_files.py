@@ -118,7 +118,7 @@ class _NoCheckpoint(FileNotFoundError, WeightsError):
 def _read_index(path: Path) -> dict[Path, list[str]]:
     try:
         index = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise WeightsError(f"{path} is not valid JSON ({error}). Download or save it again.") from None
     shard_names = index.get("weight_map", index) if isinstance(index, dict) else None
     if not shard_names or not isinstance(shard_names, dict) or not all(type(v) is str for v in shard_names.values()):

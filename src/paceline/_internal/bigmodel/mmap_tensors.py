@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._internal.bigmodel.errors import WeightsError
+from paceline._internal.core.full_disk import full_disk_explained
 
 PathLike = str | os.PathLike[str]
 
@@ -131,11 +132,12 @@ def write_raw(tensor: Tensor, path: Path) -> Tensor:
 
     The name gets a new file, so a model that has mapped an earlier file of that name goes on reading its own weights.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.urandom(8).hex()}.partial")
     try:
-        with open(partial, "xb") as file:
-            file.write(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        with full_disk_explained(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(partial, "xb") as file:
+                file.write(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         # Mapped first, in case another process is writing the same name. Windows cannot rename a mapped file.
         mapped = None if sys.platform == "win32" else map_raw(partial, tensor.dtype, tensor.shape)
         partial.replace(path)

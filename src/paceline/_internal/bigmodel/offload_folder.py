@@ -30,6 +30,7 @@ from paceline._internal.bigmodel.mmap_tensors import (
 )
 from paceline._internal.bigmodel.tensors import as_dtype, bare, set_module_tensor_to_device
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.full_disk import full_disk_explained
 
 Index = dict[str, dict[str, Any]]
 _INDEX_NAME = "index.json"
@@ -87,10 +88,14 @@ def save_offload_index(index: Index | None, offload_folder: PathLike) -> None:
         return
     path = Path(offload_folder) / _INDEX_NAME
     text = json.dumps({**read_index(offload_folder), **index}, indent=2)
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.urandom(8).hex()}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    try:
+        with full_disk_explained(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read_index(folder: PathLike) -> Index:
@@ -99,7 +104,7 @@ def read_index(folder: PathLike) -> Index:
         index = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except ValueError:
+    except (ValueError, RecursionError):
         index = None
     if not isinstance(index, dict) or not all(isinstance(entry, dict) for entry in index.values()):
         raise WeightsError(f"{path} is not the index of an offload folder. Delete it, or use another folder.")
@@ -269,6 +274,14 @@ def stored_in(weights: Mapping[str, Tensor], key: str) -> Tensor:
     if type(weights) is PrefixedDataset:
         return stored_in(weights.dataset, weights.prefix + key)
     return weights.stored(key) if type(weights) is OffloadedWeightsLoader else weights[key]
+
+
+def hand_out_as(weights: Mapping[str, Tensor], key: str, dtype: torch.dtype) -> None:
+    """Have `weights[key]` convert to this dtype, if the map is one that converts."""
+    if type(weights) is PrefixedDataset:
+        hand_out_as(weights.dataset, weights.prefix + key, dtype)
+    elif type(weights) is OffloadedWeightsLoader:
+        weights.dtypes[key] = dtype
 
 
 def _checkpoint_of(entry: Mapping[str, Any]) -> str | None:

@@ -14,16 +14,18 @@ import torch
 from safetensors.torch import save as safetensors_bytes
 
 from paceline._internal.checkpoint import serialization
-from paceline._internal.checkpoint.errors import CheckpointError
+from paceline._internal.checkpoint.errors import CheckpointError, CheckpointWriteError
 from paceline._internal.checkpoint.storage import durable_io
 from paceline._internal.checkpoint.storage.base import Folder
 from paceline._internal.checkpoint.storage.fsspec_store import folder_at
 from paceline._internal.checkpoint.storage.local import LocalFolder
 from paceline._internal.checkpoint.storage.temp_dirs import Scratch, clear_abandoned, new_id
+from paceline._internal.core.full_disk import full_disk_explained
 from paceline._internal.runtime import process, xla
 
-_SAFE_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_PICKLED_FILE = re.compile(r"pytorch_model(-\d{5}-of-\d{5})?\.bin(\.index\.json)?")
+_SAFE_FILE = re.compile(r"model(-\d{5}-of-\d{5}(\.[0-9a-f]{16})?)?\.safetensors(\.index\.json)?")
+_PICKLED_FILE = re.compile(r"pytorch_model(-\d{5}-of-\d{5}(\.[0-9a-f]{16})?)?\.bin(\.index\.json)?")
+_INTERIM_INDEX = "interim.json"
 
 
 def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False) -> None:
@@ -38,8 +40,12 @@ def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: 
     obj = xla.on_host(obj)
     if safe_serialization:
         serialization.require_fit_for_safetensors(obj)
-    if not is_writer(save_on_each_node):
-        return
+    if is_writer(save_on_each_node):
+        with full_disk_explained(getattr(f, "name", "the file") if hasattr(f, "write") else f, CheckpointWriteError):
+            _save(obj, f, safe_serialization)
+
+
+def _save(obj: Any, f: Any, safe_serialization: bool) -> None:
     if hasattr(f, "write"):
         if safe_serialization:
             f.write(safetensors_bytes(serialization.separate_tensors(obj), metadata={"format": "pt"}))
@@ -77,7 +83,7 @@ def is_writer(on_each_node: bool) -> bool:
 def save_weights(
     state: Mapping[str, Any], place: str | os.PathLike[str], shard_bytes: int, safe: bool, expendable: Iterable[str]
 ) -> None:
-    """Replace a folder's weights of this format. The old ones go only when all the new ones are written.
+    """Replace a folder's weights of this format. After a crash, it holds either the old model or the new one.
 
     Args:
         expendable: Names that give way to another name of the same tensor.
@@ -91,20 +97,12 @@ def save_weights(
     if isinstance(folder, LocalFolder) and folder.path.is_file():
         raise NotADirectoryError(f"{folder} is a file, but save_model writes a folder. Choose another name.")
     clear_abandoned(scratch.root.parent)
-    with scratch.held(private=not is_local) as staged:
+    with full_disk_explained(folder, CheckpointWriteError), scratch.held(private=not is_local) as staged:
         files = _write_shards(state, staged, shard_bytes, safe)
-        # Readers begin at the index, so it leaves first and arrives last. They find no weights, but never a mix.
         present, own = folder.entries(), _SAFE_FILE if safe else _PICKLED_FILE
-        old = sorted(filter(own.fullmatch, present), key=lambda name: not name.endswith(".json"))
-        is_swap = len(files) == 1 and files[0] in old
-        spoiled, id = _spoiled_checkpoint_files(folder, old, staged), new_id()
-        for name in files:
-            folder.take(staged, name, id)
-        for name in old:
-            if not (is_swap and name == files[0]):
-                folder.delete(name)
-        for name in files:
-            folder.publish(staged, name, id)
+        old = list(filter(own.fullmatch, present))
+        spoiled = _spoiled_checkpoint_files(folder, old, staged)
+        _replace(folder, staged, files, old)
     if spoiled:
         process.warn(
             f"save_model has replaced {spoiled[0]} of the checkpoint in {folder}, so that checkpoint no longer loads. "
@@ -117,6 +115,41 @@ def save_weights(
             "If they are out of date, delete them.",
             True,
         )
+
+
+def _replace(folder: Folder, staged: Path, files: list[str], old: list[str]) -> None:
+    """Readers take the unsharded file, or else the index. So one rename or deletion changes the model that they find.
+
+    New shards cannot replace those that the old index names. They arrive under interim names, with an index of their
+    own, and get their usual names once the old shards are out of use.
+    """
+    *shards, entry = files
+    id, interim = new_id(), {}
+    if not set(shards).isdisjoint(old):
+        interim = {name: str(Path(name).with_suffix(f".{id}{Path(name).suffix}")) for name in shards}
+        index = json.loads((staged / entry).read_bytes())
+        index["weight_map"] = {key: interim[name] for key, name in index["weight_map"].items()}
+        (staged / _INTERIM_INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        durable_io.sync(staged / _INTERIM_INDEX)
+        for name, other in interim.items():
+            os.rename(staged / name, staged / other)
+    arriving = list(interim.values()) if interim else files
+    for name in arriving:
+        folder.take(staged, name, id)
+    for name in arriving:
+        folder.publish(staged, name, id)
+    if interim:
+        folder.put(staged / _INTERIM_INDEX, entry)
+    # An index goes before the shards that it needs.
+    for name in sorted(set(old) - {entry, *arriving}, key=lambda name: "-of-" in name):
+        folder.delete(name)
+    if interim:
+        for name, other in interim.items():
+            folder.duplicate(other, name)
+        durable_io.sync(staged / entry)
+        folder.put(staged / entry, entry)
+        for other in interim.values():
+            folder.delete(other)
 
 
 def _spoiled_checkpoint_files(folder: Folder, old: list[str], staged: Path) -> list[str]:

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 import yaml
 
+from paceline._internal.core.errors import SettingError
+from paceline._internal.core.full_disk import full_disk_explained
 from paceline._internal.core.settings.parsers import boolean
 from paceline._internal.tracking.base import THE_RUN, LibraryTracker, Values, alias, as_scalars, on_main_process, plain
 from paceline._internal.tracking.images import as_batch, portable
@@ -54,7 +56,10 @@ class JSONLinesTracker(LibraryTracker):
         self._write({"step": step, "values": values, **kwargs})
 
     def _write(self, record: dict[str, Any]) -> None:
-        self.tracker.write(json.dumps(_as_json({"time": time.time(), **record}), ensure_ascii=False).encode() + b"\n")
+        line = json.dumps(_as_json({"time": time.time(), **record}), ensure_ascii=False).encode() + b"\n"
+        with full_disk_explained(self.path):
+            while line:  # As the disk fills, an unbuffered write takes a part and reports no error.
+                line = line[self.tracker.write(line) :]
 
 
 def _as_json(value: Any) -> Any:
@@ -113,7 +118,8 @@ class TensorBoardTracker(LibraryTracker):
         self.tracker.add_hparams(scalars, {}, run_name=".")
         self.tracker.flush()
         if "://" not in self.logging_dir:
-            Path(self.logging_dir, "hparams.yml").write_text(yaml.safe_dump(scalars), encoding="utf-8")
+            with full_disk_explained(file := Path(self.logging_dir, "hparams.yml")):
+                file.write_text(yaml.safe_dump(scalars), encoding="utf-8")
 
     @on_main_process
     def log(self, values: Values, step: int | None = None, **kwargs: Any) -> None:
@@ -173,7 +179,10 @@ class MLflowTracker(LibraryTracker):
         self.logging_dir = logging_dir
         self.run_id = os.environ.get("MLFLOW_RUN_ID", run_id)
         tags = os.environ.get("MLFLOW_TAGS", tags)
-        self.tags = json.loads(tags) if isinstance(tags, str) else tags
+        try:
+            self.tags = json.loads(tags) if isinstance(tags, str) else tags
+        except (ValueError, RecursionError) as error:
+            raise SettingError(f"MLflow's tags (or MLFLOW_TAGS) are not valid JSON: {error}. Pass a dict.") from None
         self.nested_run = boolean(os.environ.get("MLFLOW_NESTED_RUN", bool(nested_run)))
         self.description = description
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline._internal.core.errors import SettingError, suggestion
+from paceline._internal.core.full_disk import full_disk_explained
 from paceline._internal.runtime import process
 from paceline._internal.tracking.base import GeneralTracker, Values, plain, runs_here
 from paceline._internal.tracking.registry import Choice, known_names
@@ -102,7 +103,7 @@ class TrackerSession:
         file = self._runs_file()
         try:
             return dict(json.loads(file.read_text(encoding="utf-8"))) if file and file.exists() else {}
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, RecursionError) as error:
             process.warn(f"The trackers start new runs, because {file} cannot be read: {error}")
             return {}
 
@@ -110,10 +111,11 @@ class TrackerSession:
         runs = {each.name: each.run_id for each in self._trackers if isinstance(getattr(each, "run_id", None), str)}
         file = self._runs_file()
         if runs and file is not None and self._found_checkpoint is not None and process.rank_info().rank == 0:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            partial = file.with_suffix(".partial")
-            partial.write_text(json.dumps(runs), encoding="utf-8")
-            partial.replace(file)
+            with full_disk_explained(file):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                partial = file.with_suffix(".partial")
+                partial.write_text(json.dumps(runs), encoding="utf-8")
+                partial.replace(file)
 
     def _check_names(self, options: Mapping[str, Any], argument: str) -> None:
         names = [*known_names(), *(choice.name for choice in self.choices)] if options else []

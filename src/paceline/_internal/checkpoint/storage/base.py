@@ -39,6 +39,10 @@ class Folder(ABC):
     def delete(self, file: str) -> None: ...
 
     @abstractmethod
+    def duplicate(self, file: str, name: str) -> None:
+        """Give a file here a second name, which must be free. A crash may leave a part under that name."""
+
+    @abstractmethod
     def take(self, staged: Path, file: str, id: str) -> None:
         """Make one staged file durable, without making it part of a checkpoint."""
 

@@ -94,6 +94,9 @@ class RemoteFolder(Folder):
     def delete(self, file: str) -> None:
         self._store.rm(f"{self._path}/{file}")
 
+    def duplicate(self, file: str, name: str) -> None:
+        self._store.copy(f"{self._path}/{file}", f"{self._path}/{name}")
+
     def take(self, staged: Path, file: str, id: str) -> None:
         self.put(staged / file, f"paceline-{id}/{file}")
 

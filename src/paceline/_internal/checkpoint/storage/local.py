@@ -7,6 +7,7 @@ renamed as `JOURNAL`. From that moment it is the one that loads, while its files
 from __future__ import annotations
 
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,6 +62,14 @@ class LocalFolder(Folder):
 
     def delete(self, file: str) -> None:
         (self.path / file).unlink(missing_ok=True)
+
+    def duplicate(self, file: str, name: str) -> None:
+        try:
+            os.link(self.path / file, self.path / name)
+        except OSError:  # Some file systems have no hard links.
+            shutil.copyfile(self.path / file, self.path / name)
+            durable_io.sync(self.path / name)
+        durable_io.sync(self.path)
 
     def take(self, staged: Path, file: str, id: str) -> None:
         durable_io.sync(staged / file)

@@ -63,7 +63,7 @@ class Scratch:
     def owner(self) -> dict[str, Any]:
         try:
             return dict(json.loads((self.root / _OWNER).read_text()))
-        except (OSError, ValueError):
+        except (OSError, ValueError, TypeError, RecursionError):
             return {}
 
     def is_abandoned(self) -> bool:

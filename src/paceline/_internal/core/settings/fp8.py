@@ -79,7 +79,7 @@ def _fields(**parsers: Parser) -> Parser:
             return value
         try:
             entries = json.loads(value) if isinstance(value, str) else value
-        except ValueError:
+        except (ValueError, RecursionError):
             entries = None
         if not isinstance(entries, Mapping):
             raise ValueError(f"a mapping with keys from {', '.join(parsers)}")

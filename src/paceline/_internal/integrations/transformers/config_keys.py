@@ -39,7 +39,7 @@ def _content_of(config: Any) -> Mapping[str, Any]:
                 config = private.convert_command_line_values(json.loads(str(config)))
             else:
                 config = json.loads(Path(config).read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise SettingError(f"accelerator_config {config} is not valid JSON: {error}.") from None
     return config if isinstance(config, Mapping) else {}
 

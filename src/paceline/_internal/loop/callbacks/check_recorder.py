@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from paceline._internal.core.callback import BatchEvent
+from paceline._internal.core.full_disk import full_disk_explained
 from paceline._internal.core.nested import tensors_in
 from paceline._internal.data.iteration import LoaderIteration, active_iterations
 from paceline._internal.loop.callbacks.registry import InternalCallback
@@ -104,7 +105,8 @@ class CheckRecorder(InternalCallback):
                 if parameter.grad is not None:
                     gradients[f"{index}.{name}"] = _sample_of(parameter.grad)
         if self._loop.strategy.process.world.rank == 0:
-            torch.save(facts | {"weights": weights, "gradients": gradients}, self._folder / f"{self._steps:06}.pt")
+            with full_disk_explained(self._folder), open(self._folder / f"{self._steps:06}.pt", "wb") as file:
+                torch.save(facts | {"weights": weights, "gradients": gradients}, file)
 
 
 def _trainable(model: nn.Module) -> dict[str, Any]:

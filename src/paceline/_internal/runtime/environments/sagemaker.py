@@ -25,7 +25,7 @@ def instances() -> tuple[list[str], int] | None:
         return None
     try:
         hosts = json.loads(listing)
-    except ValueError:
+    except (ValueError, RecursionError):
         hosts = None
     if not isinstance(hosts, list) or own not in hosts:
         raise SettingError(

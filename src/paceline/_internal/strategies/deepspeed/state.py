@@ -54,7 +54,8 @@ class DeepSpeedState(StateAccess):
             return
         whole = whole_state(engine.module if engine else model, world)
         if world.rank == 0:
-            torch.save(whole, folder / _WEIGHTS)
+            with open(folder / _WEIGHTS, "wb") as file:  # Given a path, torch would not say that the disk is full.
+                torch.save(whole, file)
 
     def load_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
         engine, world = engine_of(model), self.process.world
