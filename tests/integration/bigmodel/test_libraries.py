@@ -208,6 +208,27 @@ def test_a_new_adapter_trains_on_an_offloaded_model(folder):
     torch.testing.assert_close(gradients(model), expected)
 
 
+@cases.on(1)
+def test_an_offloaded_model_takes_new_weights_and_gives_them_outside_its_forward(folder):
+    plain = saved_llama(folder / "first", tie_word_embeddings=True)
+    model = offloaded(folder / "first")
+    with torch.no_grad():
+        for each in plain.parameters():
+            each.add_(torch.randn_like(each))
+    plain.save_pretrained(folder / "second", max_shard_size="20KB")
+    paceline.load_checkpoint_in_model(model, folder / "second")
+    assert is_offloaded(model) and tokens_of(model) == tokens_of(plain)
+    hidden = model.model(PROMPT).last_hidden_state
+    torch.testing.assert_close(hidden @ model.lm_head.weight.T, logits_of(plain))
+    torch.testing.assert_close(*([each.norm() for each in one.parameters()] for one in (model, plain)))
+    model.save_pretrained(folder / "third")
+    torch.testing.assert_close(LlamaForCausalLM.from_pretrained(folder / "third").state_dict(), plain.state_dict())
+
+    dora = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False, use_dora=True)
+    (adapted := get_peft_model(plain, dora)).save_pretrained(folder / "adapter")
+    torch.testing.assert_close(logits_of(PeftModel.from_pretrained(model, folder / "adapter")), logits_of(adapted))
+
+
 def tiny_unet():
     torch.manual_seed(0)
     blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}

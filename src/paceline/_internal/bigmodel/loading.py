@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from paceline._internal.bigmodel.checkpoint_files import Checkpoint
+from paceline._internal.bigmodel.device_map.apply import remove_device_hooks
 from paceline._internal.bigmodel.device_map.validate import DeviceMap, check_device_map, lookup
 from paceline._internal.bigmodel.devices import DISK, as_device
 from paceline._internal.bigmodel.errors import WeightsError, listing
 from paceline._internal.bigmodel.hooks.align_devices import is_offloaded, may_be_offloaded
+from paceline._internal.bigmodel.hooks.lazy_tables import LazyTable, make_lazy
 from paceline._internal.bigmodel.mmap_tensors import PathLike, is_mapped, is_safetensors
 from paceline._internal.bigmodel.offload_folder import Index, describe, save_offload_index, store
 from paceline._internal.bigmodel.placeholders import remember_values, remembered_values, vacate
@@ -25,8 +27,9 @@ from paceline._internal.bigmodel.quantized_weights import (
     quantized_weight,
     saved_shape,
 )
+from paceline._internal.bigmodel.reloading import offloaded_tensors
 from paceline._internal.bigmodel.tensors import META, Slot, as_dtype, join, like, placed, slots, tied_groups
-from paceline._internal.core.errors import SettingError, UsageError
+from paceline._internal.core.errors import SettingError
 from paceline._internal.core.torch_private.dtensor import is_dtensor
 from paceline._internal.core.torch_private.module import EXTRA_STATE_KEY
 from paceline._internal.runtime import process
@@ -53,7 +56,8 @@ def load_checkpoint_in_model(
     Files, names and shapes are checked before the model is touched.
 
     Args:
-        model: The model, which may be on the meta device.
+        model: The model, which may be on the meta device. One that is offloaded stays so, unless `device_map` differs
+            from its own.
         checkpoint: A safetensors or torch file, the index of a sharded checkpoint, or a folder with one of those.
         device_map: Says where each tensor goes. Default: where it is, and the CPU for one on the meta device.
         offload_folder: A folder for tensors on "disk" that cannot be used from the checkpoint as they are.
@@ -98,10 +102,14 @@ class WeightsLoader:
         self, location: PathLike, device_map: DeviceMap | None, full_state_dict: bool = True, broadcast: bool = False
     ) -> Index:
         """Returns the offload index of what stays on disk."""
-        if is_offloaded(self.model):
-            raise UsageError("This model is offloaded already. Call remove_hook_from_submodules(model) first.")
+        stays = not self.must_run and device_map in (None, vars(self.model).get("hf_device_map"))
+        offloaded = offloaded_tensors(self.model) if stays else {}
+        if offloaded:
+            device_map = None
         self.dtype = None if self.dtype is None else as_dtype(self.dtype)
         if broadcast or any(is_dtensor(slot.tensor) for slot in slots(self.model)):
+            if offloaded:
+                raise SettingError("An offloaded model reads the checkpoint on each rank. Remove broadcast_from_rank0.")
             if device_map is not None:
                 raise SettingError("A device_map cannot place a sharded or a broadcast model. Leave it out.")
             if broadcast and not full_state_dict:
@@ -117,11 +125,16 @@ class WeightsLoader:
                 raise SettingError(
                     f"{key} goes to disk, but cannot stay in {checkpoint.files[key]} as it is. Pass offload_folder."
                 )
+        if not stays and is_offloaded(self.model):
+            remove_device_hooks(self.model)
         index: Index = {}
         with progress("Loading weights", sum(checkpoint.outlines[key].nbytes for key, _ in matches)) as advance:
             for key, group in matches:
-                entry = self._load_one(checkpoint, key, group, device_map)
-                index.update({slot.name: entry for slot in group} if entry else {})
+                if (tensor := offloaded.get(id(group[0].tensor))) is not None:
+                    tensor.placeholder.data = tensor.placeholder.data.to(self._dtype_for(group))
+                    tensor.replace(checkpoint[key], self.folder)
+                elif entry := self._load_one(checkpoint, key, group, device_map):
+                    index.update({slot.name: entry for slot in group})
                 advance(checkpoint.outlines[key].nbytes)
         wait_for_uploads()
         for name, module in self.model.named_modules():
@@ -167,7 +180,8 @@ class WeightsLoader:
         if not faults:
             return
         message = f"{checkpoint.path} {', and '.join(faults)}."
-        stays_empty = any(slot.tensor.is_meta and remembered_values(slot.tensor) is None for slot in missing)
+        empty = [slot for slot in missing if slot.tensor.is_meta and remembered_values(slot.tensor) is None]
+        stays_empty = any(not isinstance(slot.table, LazyTable) for slot in empty)
         if self.strict or (self.must_run and stays_empty):
             raise WeightsError(
                 f"{message} Use the checkpoint of this very model. If weights are tied, tie them before loading."
@@ -227,6 +241,8 @@ class WeightsLoader:
         for slot in group:
             slot.put(stand_in)
             vacate(slot)
+            if not self.must_run:
+                make_lazy(slot, _read_remembered)
         remember_values(first.tensor, data)
         return entry
 
@@ -264,6 +280,12 @@ class WeightsLoader:
             else:
                 old.detach().copy_(data)
         wait_for_uploads()
+
+
+def _read_remembered(name: str, placeholder: Tensor) -> Tensor:
+    """For a model that is used before it is dispatched."""
+    data = remembered_values(placeholder)
+    return placeholder if data is None else placed(placeholder, data.to(placeholder.dtype), CPU)
 
 
 def _shard_like(sharded: Any, whole: Tensor) -> Tensor:

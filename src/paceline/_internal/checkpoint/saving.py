@@ -148,8 +148,7 @@ def require_materialised(state: dict[str, Any]) -> None:
     for name, value in state.items():
         if isinstance(value, torch.Tensor) and value.is_meta:
             raise UnsupportedError(
-                f"{name} is on the meta device, so it has no values to save. Load the model's weights first. For a "
-                "model that is offloaded, use save_model."
+                f"{name} is on the meta device, so it has no values to save. Load the model's weights first."
             )
 
 

@@ -16,7 +16,7 @@ from paceline._internal.bigmodel.hooks.align_devices import AlignDevicesHook, ma
 from paceline._internal.bigmodel.hooks.attach import loads_as_a_whole
 from paceline._internal.bigmodel.hooks.base import ModelHook, SequentialHook, connect, hooks_of, remove_hook_from_module
 from paceline._internal.bigmodel.hooks.forward_scope import ModelScope
-from paceline._internal.bigmodel.mmap_tensors import PathLike, is_mapped, sources_of
+from paceline._internal.bigmodel.mmap_tensors import PathLike, is_mapped
 from paceline._internal.bigmodel.offload_folder import (
     Index,
     OffloadedWeightsLoader,
@@ -87,7 +87,7 @@ class DeviceMapPlan:
 
     def place(self, state_dict: Mapping[str, Tensor] | None, folder: PathLike | None, index: Index | None) -> None:
         """Move resident tensors to their devices, and gather the offloaded ones in `weights`."""
-        self._remove_device_hooks()
+        remove_device_hooks(self.model)
         homes = {slot.name: self._home(slot, unit) for unit in self.units for slot in unit.slots}
         runs_on = {slot.name: unit.device for unit in self.units for slot in unit.slots}
         groups = tied_groups(slot for unit in self.units for slot in unit.slots if homes[slot.name] is not None)
@@ -164,7 +164,7 @@ class DeviceMapPlan:
                     self._steps[hook] = PrefetchStep(on_host, not is_sparse)
             _connect_first(unit.module, hook)
         if self.weights:
-            self._hooks[self.model].scopes = (ModelScope(list(self._hooks.items()), sources_of(self.weights.values())),)
+            self._hooks[self.model].scopes = (ModelScope(list(self._hooks.items()), self.weights.values()),)
 
     def start_prefetching(self, no_split: ClassNames, budget: int | None = None, layers: int = 1) -> None:
         """Fetch within the room that a device map leaves for the largest layer, or within the rest of `budget`."""
@@ -220,15 +220,17 @@ class DeviceMapPlan:
             return DISK if device == DISK else "cpu"
         return runs_on
 
-    def _remove_device_hooks(self) -> None:
-        for module in self.model.modules():
-            hooks = list(hooks_of(module))
-            others = [hook for hook in hooks if not isinstance(hook, AlignDevicesHook)]
-            if len(others) < len(hooks):
-                connect(module, SequentialHook(*(hook for hook in hooks if hook not in others)))
-                remove_hook_from_module(module)
-                if others:
-                    connect(module, others[0] if len(others) == 1 else SequentialHook(*others))
+
+def remove_device_hooks(model: nn.Module) -> None:
+    """Offloaded weights come back, and other kinds of hook stay."""
+    for module in model.modules():
+        hooks = list(hooks_of(module))
+        others = [hook for hook in hooks if not isinstance(hook, AlignDevicesHook)]
+        if len(others) < len(hooks):
+            connect(module, SequentialHook(*(hook for hook in hooks if hook not in others)))
+            remove_hook_from_module(module)
+            if others:
+                connect(module, others[0] if len(others) == 1 else SequentialHook(*others))
 
 
 def _moved(old: Tensor, data: Tensor, device: torch.device) -> Tensor:

@@ -151,8 +151,7 @@ class AlignDevicesHook(ModelHook):
     def detach_hook(self, module: nn.Module) -> nn.Module:
         if not self.offload:
             return module
-        self._users.clear()
-        self.unload(None)
+        self._put_placeholders_back()
         weights = self.weights_map if self.weights_map is not None else {}
         for slot in slots(module, self.place_submodules):
             make_plain(slot.owner)
@@ -205,6 +204,11 @@ class AlignDevicesHook(ModelHook):
                     slot.put(placeholder)
                     drop_cached_weight(slot)
                 self._displaced = []
+
+    def _put_placeholders_back(self) -> None:
+        """A forward that raised an error has left the weights in the module."""
+        self._users.clear()
+        self.unload(None)
 
     def _give_way(self, module: nn.Module) -> None:
         self.detach_hook(module)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,12 +12,19 @@ from torch import Tensor, nn
 from paceline._internal.bigmodel.devices import as_device
 from paceline._internal.bigmodel.hooks.align_devices import AlignDevicesHook, offload_hook_of
 from paceline._internal.bigmodel.hooks.base import SequentialHook
-from paceline._internal.bigmodel.mmap_tensors import Source, require_unchanged
+from paceline._internal.bigmodel.mmap_tensors import require_unchanged, sources_of
 from paceline._internal.bigmodel.offload_folder import stored_in
 from paceline._internal.bigmodel.tensors import META, Slot, children, like, slots
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.torch_private.module import parameter_table, submodule_table
 from paceline._internal.runtime.devices import CPU
+
+_loads = 0  # How often any model's stored weights have been replaced.
+
+
+def note_new_values() -> None:
+    global _loads
+    _loads += 1
 
 
 @dataclass
@@ -47,8 +54,9 @@ class ModelScope:
     They cost no memory. Swapping them layer by layer is slow, since each layer flushes the processor's caches.
     """
 
-    def __init__(self, hooked: list[tuple[nn.Module, AlignDevicesHook]], sources: set[Source]) -> None:
-        self._sources = sources
+    def __init__(self, hooked: list[tuple[nn.Module, AlignDevicesHook]], stored: Iterable[Tensor]) -> None:
+        self._stored, self._loads = list(stored), _loads
+        self._sources = sources_of(self._stored)
         self._in_place: list[_InPlace] = []
         for module, hook in hooked:
             if hook.weights_map is None or hook.execution_device is None or as_device(hook.execution_device) != CPU:
@@ -60,6 +68,8 @@ class ModelScope:
                 self._in_place.append(_InPlace(module, hook, hook.weights_map, swaps))
 
     def begin(self, module: nn.Module) -> None:
+        if self._loads != _loads:
+            self._follow_new_values()
         require_unchanged(self._sources)
         _require_values(module)
         if torch.is_grad_enabled():  # These weights last, so they would collect gradients until RAM is full.
@@ -73,6 +83,11 @@ class ModelScope:
         user = -threading.get_ident()
         for each in self._in_place:
             each.hook.unload(user)
+
+    def _follow_new_values(self) -> None:
+        self._loads, self._sources = _loads, sources_of(self._stored)
+        for each in self._in_place:
+            each.swaps = [(slot, old, like(old, stored_in(each.weights_map, slot.name))) for slot, old, _ in each.swaps]
 
 
 def _is_usable(placeholder: Tensor, data: Tensor) -> bool:

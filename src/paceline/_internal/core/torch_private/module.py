@@ -13,6 +13,9 @@ CALL_FRAME_NAME = "_wrapped_call_impl"
 EXTRA_STATE_KEY = "_extra_state"
 # The methods in which `to`, `state_dict` and `load_state_dict` read a module's tables.
 TENSOR_MANAGING_METHODS = ("_apply", "_save_to_state_dict", "_load_from_state_dict")
+STATE_DICT_METHOD = "_save_to_state_dict"
+# A tensor of any class is an `nn.Parameter` to `isinstance` if this attribute is true.
+PARAMETER_MARK = "_is_param"
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
+from paceline._internal.bigmodel.hooks.align_devices import get_state_dict_offloaded_model, is_offloaded
+from paceline._internal.bigmodel.reloading import load_offloaded_part
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.nested import tensors_in
 from paceline._internal.core.torch_private.dtensor import is_dtensor
@@ -70,6 +72,8 @@ class StateAccess:
     def get_model_state(self, model: nn.Module) -> dict[str, Any]:
         """This rank's state dict, under the names that the model has without any wrapper."""
         reshard(model)
+        if is_offloaded(model):
+            return without_compile_prefix(get_state_dict_offloaded_model(bare(model)))
         return without_compile_prefix(xla.state_dict_on_host(bare(model)))
 
     def allocate(self, model: nn.Module) -> None:
@@ -103,6 +107,7 @@ class StateAccess:
         state = type(live)((name, loaded[source]) for name, source in sources.items())
         # Modules read their version from here, and safetensors does not keep it.
         vars(state).update(getattr(loaded, "__dict__", None) or vars(live))
+        load_offloaded_part(module, state)
         with staged_copies(self.process.device):
             module.load_state_dict(state, **options)
 
