@@ -3,12 +3,13 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch import nn
 from torch.utils.data import DataLoader
 from transformers import T5Config, T5ForConditionalGeneration
 
-from paceline import Accelerator
+from paceline import Accelerator, FullyShardedDataParallelPlugin
 from tests.support.harness import Cases
-from tests.support.sharding import STRATEGIES, adamw, assert_weights, held, llama, rank, samples
+from tests.support.sharding import STRATEGIES, adamw, assert_weights, held, llama, rank, rows, samples
 
 cases = Cases(__file__, timeout=200)
 
@@ -76,3 +77,54 @@ def test_training_through_submodules_gives_the_plain_weights():
         assert_weights(accelerator, model, plain.state_dict(), 1e-4)
     with pytest.raises(RuntimeError, match="DTensor"):
         torch.nn.functional.linear(torch.ones(16), model.lm_head.weight)
+
+
+class TextTower(nn.Module):
+    """Like CLIP, it has methods that compute with its weights, and one that only looks at them."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.positions, self.projection = nn.Parameter(torch.randn(5, 4)), nn.Parameter(torch.randn(3, 6))
+        self.layer = nn.Linear(4, 6)
+
+    def encode(self, x):
+        hidden = self.layer(x + self.positions.to(x.dtype)[1])
+        hidden = hidden + nn.functional.linear(x.to(hidden.dtype), self.layer.weight).tanh()
+        return hidden @ self.projection.T
+
+    def as_input(self, x):
+        return x.to(self.projection.device)
+
+    def set_projection(self, values):
+        self.projection.data.copy_(values)
+
+
+def train_a_method(options, tolerance=1e-5):
+    accelerator, model, plain = Accelerator(**options, gradient_accumulation_steps=2), TextTower(), TextTower()
+    optimizer, step_size = torch.optim.SGD(model.parameters(), 0.01), 2 * accelerator.num_processes
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(rows(2 * step_size), 1))
+    for inputs, _ in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(model.encode(inputs).float().square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+    optimizer = torch.optim.SGD(plain.parameters(), 0.01)
+    for inputs, _ in DataLoader(rows(2 * step_size), step_size):
+        plain.encode(inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_weights(accelerator, model, plain.state_dict(), tolerance)
+    return model
+
+
+@cases.on(2)
+def test_a_method_that_computes_with_weights_trains_like_plain_pytorch():
+    train_a_method(STRATEGIES["FSDP"]() | {"mixed_precision": "bf16"}, 5e-3)
+    train_a_method({"fsdp_plugin": FullyShardedDataParallelPlugin(cpu_offload=True)})
+    train_a_method({"fsdp_plugin": FullyShardedDataParallelPlugin(sharding_strategy="NO_SHARD")})
+    model = train_a_method(STRATEGIES["FSDP"]())
+    if rank() == 0:
+        assert model.as_input(torch.ones(1)).is_cpu
+    with pytest.raises(RuntimeError, match="DTensor"):
+        model.set_projection(torch.ones(3, 6))  # On a gathered copy it would be lost.

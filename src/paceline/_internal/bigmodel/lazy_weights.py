@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from paceline._internal.core.errors import UsageError
+from paceline._internal.core.in_place import written_tensors
 from paceline._internal.core.torch_private.module import PARAMETER_MARK
 from paceline._internal.core.torch_private.pytree import tree_leaves, tree_map_only
 
 _CHANGE_NO_VALUES = ("__set__", "__delete__", "requires_grad_", "detach_", "share_memory_")
-_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "div", "mod", "pow", "matmul", "and", "or", "xor")
-_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 
 
 class OffloadedWeight(Tensor):
@@ -55,9 +54,7 @@ class OffloadedWeight(Tensor):
         if name in _CHANGE_NO_VALUES:
             result = run(lambda each: each.placeholder)
             return next((each for each in lazy if each.placeholder is result), result)
-        is_in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        written = [tensors[0]] if is_in_place or call[1].get("inplace") else tree_leaves(call[1].get("out"))
-        if any(isinstance(each, cls) for each in written):
+        if any(isinstance(each, cls) for each in written_tensors(function, *call)):
             raise UsageError(
                 f"{name} would change an offloaded weight, and the change would be lost. Call "
                 "remove_hook_from_submodules(model) first and dispatch_model afterwards, or load the new values with "

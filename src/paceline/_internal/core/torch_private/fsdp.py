@@ -35,6 +35,11 @@ def holds_shards(unit: Any) -> bool:
     return any(group.is_sharded for group in _groups(unit))
 
 
+def is_gathered(unit: Any) -> bool:
+    """The opposite, except that both are false for a unit without weights of its own."""
+    return any(not group.is_sharded for group in _groups(unit))
+
+
 def own_shards(unit: nn.Module) -> set[Tensor]:
     """The shards that this unit gathers, without those of the units inside it."""
     return {each.sharded_param for group in _groups(unit) for each in group.fsdp_params}

@@ -25,6 +25,7 @@ from paceline._internal.strategies.fsdp.param_init import Weights
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
 from paceline._internal.strategies.fsdp.submodule_calls import gather_for_submodule_calls
 from paceline._internal.strategies.fsdp.tensor_parallel import TensorPlan
+from paceline._internal.strategies.fsdp.weight_reads import gather_for_weight_reads
 from paceline._internal.strategies.fsdp.wrap_policy import find_units, get_parameters_from_modules
 from paceline._internal.strategies.options import StrategyOptions
 from paceline._internal.strategies.sharded_base import broadcast_replicated
@@ -108,6 +109,7 @@ def _finish_fsdp(model: Any, plugin: FullyShardedDataParallelPlugin, units: list
         model.register_forward_hook(_reshard_unless_training)
     mark_as_managed(model)
     gather_for_submodule_calls(model)
+    gather_for_weight_reads(model, getattr(plugin.mixed_precision_policy, "param_dtype", None) is not None)
 
 
 def _check_replication(plugin: FullyShardedDataParallelPlugin, mesh: Mesh) -> None:
