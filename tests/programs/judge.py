@@ -81,6 +81,8 @@ class _Trial:
 
     def run_plainly(self, ranks):
         (plain,) = self.jobs[PLAIN].run(runs.with_plain_pytorch, self.script, ranks)
+        if plain.crash and not plain.crash.startswith("Traceback"):
+            raise _Decided(FAILS, f"It does not end in plain PyTorch. {plain.crash}")
         if plain.crash or not all(map(math.isfinite, plain.weights)):
             raise _Decided(INVALID, plain.crash.strip().rpartition("\n")[2][:80] or "Its weights are not finite.")
         return plain
@@ -116,7 +118,7 @@ def _difference_from_plain(ranks, plain):
 
 
 def _repeated_shuffle(plain):
-    """Two epochs must not begin alike for longer than chance allows. A shuffled loader has six samples or more."""
+    """Two epochs must not begin alike for longer than chance allows."""
     for passes in plain.passes.values():
         orders = [list(dict.fromkeys(itertools.chain.from_iterable(each))) for each in passes]
         for first, second in itertools.combinations(orders, 2):

@@ -21,7 +21,7 @@ def actions(table):
 
 @dataclass
 class Program:
-    processes: int = choice(1, 2)
+    processes: int = choice(1, 1, 1, 2, 2)
     # How many batches `global_batch_size` holds, or None to leave it out.
     global_batches: int | None = choice(None, None, None, None, 1, 2, 3, 4)
     shard_optimizer: bool = choice(False, False, True)
@@ -56,7 +56,7 @@ class Program:
     epochs: int = choice(1, 2, 2, 3)
     batch_size: int = choice(3, 4, 2)
     samples: int = choice(12, 13, 16, 10, 18)
-    other_samples: int = choice(12, 9, 6, 16)
+    other_samples: int = choice(12, 9, 8, 16)
     order: str = choice("in order", "shuffled", "shuffled", "shuffled", "own generator", "stream")
     drop_last: bool = choice(False, False, False, True)
     peek: str | None = choice(*[None] * 8, "before resume", "after resume", "each epoch", "in a step")

@@ -247,11 +247,62 @@ def test_a_script_may_begin_to_keep_gradients_at_any_step():
 
 
 @cases.on(2, on_gpus=True)
+def test_a_tensor_that_is_still_the_gradient_goes_on_being_it():
+    def own_tensors(weights):
+        for each in weights:
+            each.grad = torch.zeros_like(each)
+        return [each.grad for each in weights]
+
+    def one_flat_tensor(weights):
+        sizes = [each.numel() for each in weights]
+        flat = weights[0].new_zeros(sum(sizes))
+        for each, part in zip(weights, flat.split(sizes), strict=True):
+            each.grad = part.view_as(each)
+        return [flat]
+
+    def gradients(weights):
+        return [each.grad for each in weights]
+
+    def aliases(weights):
+        return [each.grad.detach() for each in weights]
+
+    def train(fast_path, hold, first, frozen_from=None):
+        accelerator, bare, held = Accelerator(fast_path=fast_path, gradient_accumulation_steps=2), Branches(), []
+        model, optimizer = accelerator.prepare(bare, SGD(bare.parameters(), 0.01, foreach=False))
+        for batch in range(10 if frozen_from is None else 16):
+            if batch == frozen_from:  # DDP gets new buckets a few steps later.
+                bare.late.requires_grad_(False)
+            if batch == first:
+                held = hold(list(bare.parameters()))
+            with accelerator.accumulate(model):
+                inputs = torch.full((3,), batch + accelerator.process_index / 2, device=accelerator.device)
+                accelerator.backward(model(inputs, True))
+                for each in held:
+                    each.clamp_(-0.01, 0.01)
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+        return bare.state_dict()
+
+    for hold, firsts in {
+        own_tensors: (0, 2, 6),
+        one_flat_tensor: (0, 2, 6),
+        gradients: (1, 2),
+        aliases: (1, 2),
+    }.items():
+        for first in firsts:
+            torch.testing.assert_close(train(True, hold, first), train(False, hold, first), msg=f"{hold}, {first}")
+    torch.testing.assert_close(train(True, gradients, 2, frozen_from=4), train(False, gradients, 2, frozen_from=4))
+
+
+@cases.on(2, on_gpus=True)
 def test_a_script_that_keeps_no_gradient_never_has_a_second_copy_of_them():
     for set_to_none in (True, False):
         accelerator, bare = Accelerator(), mlp()
         model, optimizer = accelerator.prepare(bare, AdamW(bare.parameters()))
-        for _ in range(5):
+        for step in range(5):
+            if step % 2 == 0:
+                with accelerator.no_sync(model):
+                    accelerator.backward(model(torch.ones(3, device=accelerator.device)).sum())
             accelerator.backward(model(torch.ones(3, device=accelerator.device)).sum())
             assert len({each.grad.untyped_storage().data_ptr() for each in bare.parameters()}) == 1
             optimizer.step()

@@ -40,6 +40,7 @@ def test_ddp(mesh):
     ddp.expect_backward(wrapper)
     sum(each.sum() for each in parameters).backward()
     assert all(ddp.arrival_times(wrapper))
+    assert ddp.settle_buckets(wrapper) and not ddp.settle_buckets(wrapper)
 
 
 def test_fsdp(mesh):

@@ -43,7 +43,13 @@ def rebuild_reducer(wrapper: DistributedDataParallel) -> None:
     parameters, is_sparse = reduced_parameters(wrapper)
     names = wrapper._build_debug_param_to_name_mapping(parameters)
     is_static, wrapper.static_graph = wrapper.static_graph, False
+    # The reducer would put views of its buckets in place of gradients that the script may hold.
+    gradients = [each.grad for each in parameters]
+    for parameter in parameters:
+        parameter.grad = None
     wrapper._ddp_init_helper(parameters, is_sparse, names, is_static)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
     wrapper._module_parameters = [
         each for name, each in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore
     ]
@@ -69,3 +75,15 @@ def has_plain_reducer(wrapper: DistributedDataParallel) -> bool:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """During a backward pass: run `callback` at its end, as the reducer runs its own last step."""
     Variable._execution_engine.queue_callback(callback)
+
+
+def settle_buckets(wrapper: DistributedDataParallel) -> bool:
+    """Rearrange the buckets now, as the second forward pass would. All ranks call, after a complete backward pass.
+
+    Under `Join` a rank without a batch expects that exchange in the forward pass, so there it is left alone.
+    Returns whether there are new buckets.
+    """
+    if has_joined(wrapper) or not wrapper.reducer._rebuild_buckets():
+        return False
+    wrapper._has_rebuilt_buckets = True
+    return True

@@ -189,14 +189,14 @@ class DDPStrategy(Strategy):
 
     def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
         viewed = list(self._viewed.items())
-        for _, views in viewed:
-            views.before_backward()
+        for wrapper, views in viewed:
+            views.before_backward(may_average=is_last or wrapper.require_backward_grad_sync)
         following = self._followers()
         for model, follower in following:
             follower.before_backward(model)
         super().backward(loss, is_last, **kwargs)
-        for _, views in viewed:
-            views.after_backward()
+        for wrapper, views in viewed:
+            views.after_backward(wrapper)
         for _, follower in following if is_last else ():
             follower.after_last_backward()
 
