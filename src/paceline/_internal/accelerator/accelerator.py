@@ -92,6 +92,8 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         shard_optimizer: Whether, under DDP, each rank keeps and updates only its shard of the optimizers' state.
         checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps, and before
             SIGTERM ends the job.
+        optimize: True to apply every speed and memory optimisation that checks out on the model and the device, or the
+            names of those to try. `optimization_report()` gives the outcome.
         fp8_config: The FP8 backend and its options.
         kwarg_handlers: Another spelling of `kwargs_handlers`.
         strategy: Your own way to combine the ranks' gradients, in place of DDP. See `paceline.strategies`.
@@ -156,6 +158,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         shard_optimizer: bool | None = None,
         strategy: CustomStrategy | None = None,
         checkpoint_every: int | None = None,
+        optimize: bool | str | Sequence[str] | None = None,
         fp8_config: Mapping[str, Any] | None = None,
         kwarg_handlers: Sequence[KwargsHandler] | None = None,
     ) -> None:
@@ -196,6 +199,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         self.gradient_state = GradientState.of(self._loop.policy)
         show_states(self._loop, state=self.state, gradient_state=self.gradient_state)
         self._set_up_preparing()
+        self._set_up_optimizing(optimize)
         self._set_up_checkpointing(checkpoint_every)
         self._set_up_tracking(log_with)
         if is_recording():

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from paceline._internal.accelerator.data_loaders import DataLoaders
 from paceline._internal.accelerator.handlers import Handlers
+from paceline._internal.accelerator.optimizing import Optimizing
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
@@ -27,7 +28,7 @@ from paceline._internal.strategies.placement import check_optimizer, check_place
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, has_fsdp1, is_compiled_module
 
 
-class Preparing(DataLoaders, Handlers):
+class Preparing(DataLoaders, Handlers, Optimizing):
     def _set_up_preparing(self) -> None:
         prepared = self._loop.prepared
         self._models, self._optimizers = prepared.models, prepared.optimizers
@@ -241,6 +242,8 @@ class Preparing(DataLoaders, Handlers):
             if not was_compiled:
                 model = compile_model(model, self.state.dynamo_plugin)
         allow_checked_extra_state(bare)
+        if self._optimizations is not None and not evaluation_mode:
+            self._optimizations.add(model)
         if slot == len(self._models) or not evaluation_mode:
             self._models[slot : slot + 1] = [model]
         return model

@@ -56,6 +56,8 @@ class LaunchParser(Parser):
                 if flag.startswith(start):
                     raise UnsupportedError(f"{written} is not supported. {reason}")
             raise SettingError(f"There is no flag {written}.{suggestion(flag, actions)}")
+        if actions[flag].nargs == "?" and not equals:  # The next word is the script.
+            return f"{flag}={actions[flag].const}", False
         return flag + equals + value, not equals and actions[flag].nargs != 0
 
 
@@ -70,6 +72,8 @@ def add_setting(parser: argparse.ArgumentParser, setting: Setting[Any]) -> None:
 
 def _options_of(setting: Setting[Any]) -> dict[str, Any]:
     """Values stay text here, and are read when a setting is resolved."""
+    if setting.may_have_value:
+        return {"nargs": "?", "const": "true", "metavar": "=VALUE"}
     if setting.switch:
         return {"action": "store_true", "default": None}
     return {"action": "append" if setting in platforms.REPEATABLE else "store", "metavar": "VALUE"}

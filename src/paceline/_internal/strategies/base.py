@@ -153,6 +153,14 @@ class Strategy:
     def no_sync(self, model: nn.Module) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def obstacle_to_trials(self, model: nn.Module) -> str | None:
+        """Why the model cannot run forward and backward passes outside its wrapper, as `optimize` would have it."""
+        return None
+
+    def trial(self, model: nn.Module) -> AbstractContextManager[Any]:
+        """Such a pass runs in this block. It may fail."""
+        return nullcontext()
+
     def join(self, joinables: Sequence[Any]) -> AbstractContextManager[Any]:
         """Let ranks run different numbers of steps."""
         return nullcontext()

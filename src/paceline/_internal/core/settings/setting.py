@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from paceline._internal.core.errors import SettingError
@@ -34,6 +34,7 @@ class Setting(Generic[T]):
         env: The variable that sets it, and that carries it to launched processes.
         section: The mapping of a config file that holds the key, if it is not at the top.
         switch: The flag takes no value.
+        may_have_value: The switch takes one after an equals sign.
         flag: False for keys that only a config file can set.
         aliases: Other spellings of the flag.
     """
@@ -48,6 +49,7 @@ class Setting(Generic[T]):
     switch: bool = False
     flag: bool = True
     aliases: tuple[str, ...] = ()
+    may_have_value: bool = field(default=False, kw_only=True)
 
     @property
     def key(self) -> str:

@@ -63,3 +63,8 @@ def has_custom_loading(module: nn.Module) -> bool:
 
 def is_batch_or_instance_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The live tables of the hooks that run around the module's forward and backward passes."""
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]

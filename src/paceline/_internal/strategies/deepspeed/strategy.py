@@ -109,6 +109,10 @@ class DeepSpeedStrategy(ShardedStrategyBase):
             self._joined.update({each: SharedEngineModel(engine, index) for index, each in enumerate(models)})
         return self._joined[model]
 
+    def obstacle_to_trials(self, model: nn.Module) -> str | None:
+        is_partitioned = any(map(state.is_partitioned, model.parameters()))
+        return "ZeRO 3 gathers each weight inside the model's blocks" if is_partitioned else None
+
     def _build_engine(self, models: list[nn.Module], optimizer: Any) -> nn.Module:
         model = models[0] if len(models) == 1 else JoinedModels(models)
         scheduler = next((each for each in self._schedulers if optimizer and each.optimizer is optimizer), None)

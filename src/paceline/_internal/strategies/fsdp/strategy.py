@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -176,6 +176,18 @@ class FSDPStrategy(ShardedStrategyBase):
             self._unsynced.remove(module)
             self._may_hold_back.add(module)
             _set_sync(module, module not in self._unsynced)
+
+    @contextmanager
+    def trial(self, model: nn.Module) -> Iterator[None]:
+        _set_sync(model, True)  # Otherwise the gradients would stay inside FSDP, and join the script's.
+        try:
+            yield
+        except Exception:
+            if hasattr(model, "reset_iter_state"):  # Older versions of torch start afresh at the next forward pass.
+                cast(Any, model).reset_iter_state()
+            raise
+        finally:
+            _set_sync(model, model not in self._unsynced)
 
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
         self._require_reduced_gradients(optimizer)

@@ -1,0 +1,35 @@
+"""The Accelerator's part in `optimize`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from paceline._internal.accelerator.base import AcceleratorBase
+from paceline._internal.core.settings.optimizations import OPTIMIZE
+from paceline._internal.optimizations.report import OptimizationReport
+
+if TYPE_CHECKING:
+    from paceline._internal.optimizations.manager import Optimizations
+
+
+class Optimizing(AcceleratorBase):
+    _optimizations: Optimizations | None = None
+
+    def _set_up_optimizing(self, optimize: bool | str | Sequence[str] | None) -> None:
+        if names := OPTIMIZE.resolve(optimize).value:
+            # Importing this imports torch's compiler, which takes seconds.
+            from paceline._internal.optimizations.manager import Optimizations
+
+            self._optimizations = Optimizations(self._loop, names)
+            self._loop.callbacks.add(self._optimizations)
+
+    def optimization_report(self) -> OptimizationReport:
+        """What `optimize` has kept and dropped, and why. It is complete after the first optimizer step.
+
+        Returns:
+            A list that prints as a table, and is the same on every rank. It has a dict for each optimisation of each
+            model, with the keys `model`, `name`, `kept`, `reason`, `speedup`, `saved_bytes` and `difference`. What was
+            not measured is `None`.
+        """
+        return OptimizationReport() if self._optimizations is None else self._optimizations.report()

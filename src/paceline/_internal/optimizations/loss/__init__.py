@@ -1,0 +1,1 @@
+"""A cross-entropy loss that never builds the logits."""

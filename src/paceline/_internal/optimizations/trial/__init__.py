@@ -1,0 +1,1 @@
+"""Running the first batch with and without an optimisation, and comparing the two."""
