@@ -117,6 +117,30 @@ def test_an_evaluation_loader_that_idles_is_pointed_out():
 
 
 @cases.on(2)
+def test_the_second_loader_of_a_zip_is_not_taken_for_an_idle_evaluation():
+    accelerator, _, model, optimizer, loader = exact_run(size=2)
+    other = accelerator.prepare(DataLoader(torch.ones(16, 1), 2))
+    with paceline_warnings() as warnings:
+        for x, y in zip(loader, other, strict=True):
+            accelerator.backward(model(x + y).mean())
+            optimizer.step()
+    assert not warnings
+
+
+@cases.on(1, 2)
+def test_weighting_leaves_alone_what_a_script_puts_into_a_gradient_after_zero_grad():
+    for set_to_none in (True, False):
+        accelerator, bare, model, optimizer, loader = exact_run(size=12, samples=36)
+        for x in loader:
+            accelerator.backward(model(x).mean(), weight=3)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+            if accelerator.sync_gradients:
+                bare.weight.grad = torch.ones_like(bare.weight) if set_to_none else bare.weight.grad.add_(1)
+        assert bare.weight.item() == pytest.approx(-5)
+
+
+@cases.on(2)
 def test_the_user_stays_in_charge_of_a_sampler():
     accelerator, sampler = Accelerator(), WeightedRandomSampler([1, 1, 1], 8)
     loader = accelerator.prepare(DataLoader(range(3), 2, sampler=sampler))

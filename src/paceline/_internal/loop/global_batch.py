@@ -100,7 +100,7 @@ class GlobalBatchSteps(StepPolicy):
     def batch_ends(self, current: LoaderIteration) -> None:
         self._resume_syncing()
         self.seeding.batch_ends(current)
-        if current.is_last and current.info.step is not None and not current.trained:
+        if current.is_last and current.info.step is not None and not current.is_trained_on:
             ranks = current.loader.batch_source.sharder.num_processes
             if current.batches > 1 and 2 * current.info.after <= current.batches * ranks:
                 self.usage.warnings.once(

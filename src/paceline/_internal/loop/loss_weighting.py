@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch.utils.weak import TensorWeakRef
 
 from paceline._internal.core.errors import SettingError, UsageError
 from paceline._internal.core.torch_private.dtensor import local_tensor
+from paceline._internal.core.torch_private.optimizer import version_of
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.strategies.base import Strategy
 
@@ -66,7 +67,8 @@ class LossWeighting:
             power of two it changes no other rounding.
     """
 
-    _zeroed: tuple[weakref.ref[AcceleratedOptimizer], ...] = ()  # Since the latest backward.
+    # The gradients that `zero_grad` has met since the latest backward, each with its count of changes before that.
+    _zeroed: tuple[tuple[TensorWeakRef, int], ...] = ()
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
@@ -83,8 +85,9 @@ class LossWeighting:
         self._windows.clear()
 
     def note_zero_grad(self, optimizer: AcceleratedOptimizer) -> None:
-        if (reference := weakref.ref(optimizer)) not in self._zeroed:
-            self._zeroed += (reference,)
+        if self.rounds_alike or self.reference is not None:
+            gradients = (each.grad for each in optimizer.parameters() if each.grad is not None)
+            self._zeroed += tuple((TensorWeakRef(each), version_of(each)) for each in gradients)
 
     def factors(self, call: Contribution) -> tuple[Weight, torch.Tensor | None]:
         """One for the loss, and perhaps one for the window's gradients after the backward pass."""
@@ -129,13 +132,14 @@ class LossWeighting:
         """An optimizer that steps less often than another, for one, keeps its gradients from step to step."""
         is_first = window.carried is None
         holders = [each for each in window.carried or call.parameters() if each.grad is not None]
-        optimizers = filter(None, (each() for each in self._zeroed)) if holders else ()
-        zeroed = {parameter for optimizer in optimizers for parameter in optimizer.parameters()}
+        # A script may have assigned another gradient after `zero_grad`, or added to the zeros.
+        met = ((reference(), version) for reference, version in (self._zeroed if holders else ()))
+        zeros = {each for each, version in met if each is not None and version_of(each) <= version + 1}
         earlier = window.carried or {}
         window.carried = {
             each: cast(torch.Tensor, each.grad).detach().clone() if is_first else earlier[each]
             for each in holders
-            if each not in zeroed
+            if each.grad not in zeros
         }
 
     def _add_batch(self, window: _Window, call: Contribution, ranks: int) -> None:
