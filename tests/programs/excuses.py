@@ -59,7 +59,7 @@ WARNINGS = [
     Excuse(
         "idle evaluation",
         r"half or more of this loader's batches were padding",
-        lambda p: p.global_batches and p.processes + p.resumes_on_others > 1 and p.evaluation,
+        lambda p: p.global_batches and p.processes + p.resumes_on_others > 1 and (p.evaluation or p.loop == "list"),
     ),
 ]
 

@@ -50,6 +50,7 @@ AFTER_STEP = {
     "new weight data": "for each in weights:\n    each.data = each.data * 0.9",
     "one vector": "nn.utils.vector_to_parameters(torch.cat([each.data.flatten() for each in weights]), weights)",
     "clamped weights": "for each in weights:\n    each.data.clamp_(-0.4, 0.4)",
+    "gradient for the next step": "weight.grad = 0.1 * weight.detach()",
     "weight noise": "weight.data.add_(0.02 * randn(weight.shape))",
     "reloaded weights": "layers.load_state_dict({name: 0.9 * each for name, each in layers.state_dict().items()})",
     "one state dropped": "optimizer.state.pop(weight, None)",

@@ -151,7 +151,7 @@ def made_right(program):
 
 def _make_stop_right(p):
     """A checkpoint holds no gradients, and none of the script's own variables."""
-    if p.zero_grad == "halved instead" or p.second_steps_when != "True":
+    if p.zero_grad == "halved instead" or p.second_steps_when != "True" or p.does({"gradient for the next step"}):
         p.stop = None
     has_weights_without_gradients = p.frozen_when or p.does({"gradient dropped", *parts.KEEP_GRADIENTS})
     if p.stop and p.zero_grad == "in place" and has_weights_without_gradients:
