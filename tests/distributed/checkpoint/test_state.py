@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -135,6 +136,22 @@ def test_a_script_that_saves_and_loads_on_the_main_process_only(folder):
     assert torch.equal(torch.get_rng_state(), before) != is_main
     job.train().accelerator.save_state(folder / "latest")
     assert (folder / "latest/random_states_1.pkl").exists()
+
+
+@cases.on(2)
+def test_the_main_process_does_not_wait_for_ranks_that_wait_for_it(folder):
+    job = Job().train()
+    with pytest.MonkeyPatch.context() as patch, paceline_warnings():
+        patch.setattr(participation, "FIRST_WAIT", 1000)
+        if job.accelerator.is_main_process:
+            job.accelerator.save_state(folder / "before a step")
+        job.train()
+        if job.accelerator.is_main_process:
+            job.accelerator.save_state(folder / "before a barrier")
+        job.accelerator.wait_for_everyone()
+        time.sleep(job.accelerator.process_index)  # What it has waited for before says nothing of now.
+        job.accelerator.save_state(folder / "together")
+    assert [path.parent.name for path in folder.glob("*/random_states_1.pkl")] == ["together"]
 
 
 @cases.on(2)

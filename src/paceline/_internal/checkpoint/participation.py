@@ -20,10 +20,11 @@ import xxhash
 from paceline._internal.core.errors import CollectiveError
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.watchdog import collective_log
-from paceline._internal.runtime.watchdog.watchdog import has_exited
+from paceline._internal.runtime.watchdog.watchdog import has_exited, is_another_rank_held_up
 
 # Seconds that the main process waits for the others: at first, and at a line where they have come before.
 FIRST_WAIT, LATER_WAIT = 20.0, 300.0
+_USUAL_WAIT = 0.5  # After this it looks for proof that they cannot come.
 _WAIT_FOR_MAIN = 1800.0
 _TOGETHER = "together"
 
@@ -70,8 +71,13 @@ class _CallTracker:
             timeout = 0.0
         else:
             timeout = LATER_WAIT if store.get(earlier).decode() == _TOGETHER else FIRST_WAIT
-        are_all_here = _comes_true(lambda: store.add(f"{key}/arrived", 0) >= others, timeout)
-        return bool(store.compare_set(key, "", _TOGETHER if are_all_here else alone).decode() == _TOGETHER)
+
+        def are_all_here() -> bool:
+            return bool(store.add(f"{key}/arrived", 0) >= others)
+
+        if not _comes_true(are_all_here, min(timeout, _USUAL_WAIT)):
+            _comes_true(lambda: are_all_here() or is_another_rank_held_up(), timeout - _USUAL_WAIT)
+        return bool(store.compare_set(key, "", _TOGETHER if are_all_here() else alone).decode() == _TOGETHER)
 
     def ask(self, store: Any, topic: str, alone: str, left_key: str) -> bool:
         key = self.next_key(topic)

@@ -24,6 +24,10 @@ def find_fault(statuses: Sequence[Status]) -> str | None:
     return None
 
 
+def has_yet_to_enter(status: Status, group: str, number: int) -> bool:
+    return _progress(status).get(group, number) < number
+
+
 def _exited_too_soon(exited: list[Status], waiting: list[Status]) -> list[int]:
     """An exited rank may well have done its part, or have no part in that group."""
     needed: dict[str, int] = {}

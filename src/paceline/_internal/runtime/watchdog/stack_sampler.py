@@ -36,6 +36,7 @@ class Wait:
     check_at: float = SECONDS_BEFORE_CHECK
     exits_checked: int = 0
     is_reported: bool = False
+    is_need_announced: bool = False
 
 
 class _Call:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from paceline._internal.runtime.watchdog.report import Status, decode
@@ -51,6 +52,13 @@ class StoreProtocol:
         for key in (counter, f"answers/{call.number}"):
             self._store.delete_key(key)
         return list({status.rank: status for status in [*answers, *self.exit_statuses()]}.values())
+
+    def announce_need(self, collective: Sequence[Any]) -> None:
+        """Name the group and the number of a collective without which this rank cannot go on."""
+        self._store.set("needed", json.dumps(list(collective)))
+
+    def latest_need(self) -> list[Any]:
+        return list(json.loads(self._store.compare_set("needed", "", "[]")))
 
     def count_exits(self) -> int:
         return int(self._store.add("exits", 0))

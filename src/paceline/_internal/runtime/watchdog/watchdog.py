@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from types import TracebackType
+from typing import Any
 
 import torch
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
@@ -23,7 +24,7 @@ from paceline._internal.runtime.distributed.startup_barrier import StartupBarrie
 from paceline._internal.runtime.distributed.stores import connect_store
 from paceline._internal.runtime.environments.detect import RankInfo
 from paceline._internal.runtime.watchdog import collective_log
-from paceline._internal.runtime.watchdog.faults import find_fault
+from paceline._internal.runtime.watchdog.faults import find_fault, has_yet_to_enter
 from paceline._internal.runtime.watchdog.report import ADVICE, Status, decode, describe, exit_headline
 from paceline._internal.runtime.watchdog.stack_sampler import SECONDS_BEFORE_CHECK, StackSampler, Wait
 from paceline._internal.runtime.watchdog.store_protocol import (
@@ -91,6 +92,11 @@ def has_exited(rank: int) -> bool:
     return _watchdog is not None and rank in _watchdog.known_exits
 
 
+def is_another_rank_held_up() -> bool:
+    """Whether some rank has exited, or waits in a collective that this one has yet to enter. That takes 2 s to show."""
+    return _watchdog is not None and _watchdog.is_another_rank_held_up()
+
+
 def release_sampled_frame() -> None:
     """After a long wait, the watchdog holds that call's stack until its next sample, and with it some tensors."""
     if _watchdog is not None:
@@ -122,6 +128,8 @@ class Watchdog:
         self._exited: list[Status] = []
         self.known_exits: set[int] = set()
         self._announced: Wait | None = None
+        self._protocol: StoreProtocol | None = None
+        self._need_met: list[Any] = []
         self._call, self._call_seen, self._last_contact = Call(), -SECONDS_TO_ANSWER, time.monotonic()
         self._threads = [
             threading.Thread(target=self._run, args=(work,), name="paceline-watchdog", daemon=True)
@@ -138,6 +146,16 @@ class Watchdog:
             self._stopping.set()
             for thread in self._threads:
                 thread.join(_SECONDS_TO_STOP)
+
+    def is_another_rank_held_up(self) -> bool:
+        if self._protocol is None:
+            return False
+        need = self._protocol.latest_need()
+        if need and need != self._need_met:
+            if has_yet_to_enter(self.sampler.exit_status(), *need):
+                return True
+            self._need_met = need  # Reading torch's recorder is too slow to repeat at every call.
+        return self._protocol.count_exits() > 0
 
     def wrap_excepthook(self) -> None:
         show = sys.excepthook
@@ -188,11 +206,12 @@ class Watchdog:
     def _poll_store(self) -> None:
         if (store := self._connect(self._stopping)) is None:
             return
-        protocol = StoreProtocol(store, self._rank_info.rank, self._rank_info.size)
+        protocol = self._protocol = StoreProtocol(store, self._rank_info.rank, self._rank_info.size)
         while not self._stopping.wait(_SECONDS_BETWEEN_POLLS):
             self._handle(protocol, protocol.current_call())
             if self._call.kind == CLOSING:
                 return
+            self._announce_need(protocol)
             if (wait := self.sampler.wait) is not None and (kind := self._call_needed(protocol, wait)):
                 call = protocol.try_to_call(self._call, kind)
                 self._handle(protocol, call)
@@ -201,6 +220,13 @@ class Watchdog:
             if self._call.kind == CLOSING:
                 return
         self._leave(protocol)
+
+    def _announce_need(self, protocol: StoreProtocol) -> None:
+        wait = self.sampler.wait
+        if wait is not None and wait.was_looked_up and not wait.is_need_announced:
+            wait.is_need_announced = True
+            if needs := self.sampler.status().needs:
+                protocol.announce_need(needs)
 
     def _handle(self, protocol: StoreProtocol, call: Call) -> None:
         self._last_contact = time.monotonic()
