@@ -139,7 +139,7 @@ def _gather(folder: LocalFolder, group: Group, id: str, claimed: list[Scratch]) 
     run_on_all_ranks(group, "load_state (link)", link)
     for file in sorted({file for _, each in reports for file in each}):
         source = places[here[file]] / file if group.rank == holders[file] else None
-        _send(group, holders[file], source, view / file if claimed and file not in here else None)
+        send_file(group, holders[file], source, view / file if claimed and file not in here else None)
     return Opened(folder, view, set(manifest.files), manifest, group)
 
 
@@ -188,7 +188,7 @@ def _link(source: Path, link: Path) -> None:
         shutil.copyfile(source, link)  # Windows reserves links for administrators.
 
 
-def _send(group: Group, holder: int, source: Path | None, destination: Path | None) -> None:
+def send_file(group: Group, holder: int, source: Path | None, destination: Path | None) -> None:
     """Copy a file from one rank to those that give a destination."""
 
     def read(offset: int) -> bytes:

@@ -1,1 +1,1 @@
-"""The FSDP files that transformers' Trainer saves and loads."""
+"""The checkpoint folders of transformers' Trainer, and the FSDP files in them."""

@@ -15,6 +15,7 @@ from paceline._internal.checkpoint import dcp
 from paceline._internal.checkpoint.errors import CheckpointError, all_ranks_succeed, explained
 from paceline._internal.checkpoint.serialization import load_pickled, save_pickled
 from paceline._internal.checkpoint.storage.durable_io import remove_tree, sync
+from paceline._internal.checkpoint.trainer_format.deferred import DeferredWrites, deferring
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.torch_private.dcp import unflatten
 from paceline._internal.core.torch_private.dtensor import is_dtensor, local_tensor
@@ -41,6 +42,10 @@ class TrainerFiles:
     def save(self, state: Mapping[str, Any], is_whole: bool, use_dcp: bool) -> None:
         """Writes aside, so that a failure leaves an earlier save as it was."""
         target = self._file if is_whole else self._folder
+        writes = deferring.get()
+        if writes is not None and writes.covers(target) and (is_whole or use_dcp):
+            self._defer(writes, state, is_whole)
+            return
         staged = target.with_name(f"unfinished-{self._root[0]}.tmp")  # Trainer looks for the real names inside others.
         writing = f"write {target}"
 
@@ -73,6 +78,14 @@ class TrainerFiles:
         if has_folder:
             return on_all(f"read {folder}", lambda: _RankFile(folder / self._rank_file))
         raise SettingError(f"There is neither {file} nor {folder}. Pass the folder that was saved to.")
+
+    def _defer(self, writes: DeferredWrites, state: Mapping[str, Any], is_whole: bool) -> None:
+        """The folder is committed as a whole, so nothing need be written aside."""
+        if not is_whole:
+            plan, parts = dcp.plan_flattened(self._root, state)
+            writes.add(parts, lambda copy, group: dcp.write(self._folder, plan, copy, group), is_collective=True)
+        elif gathered := gather_state(state, self._world):
+            writes.add(gathered, lambda copy, _: save_pickled(copy, self._file), is_copy=True)
 
     def _commit(self, staged: Path, target: Path) -> None:
         sync(staged)

@@ -24,6 +24,7 @@ from paceline._internal.core.import_hooks import when_imported
 from paceline._internal.integrations.transformers.patches import Patch, runs_on_paceline
 
 TRAINER, TRAINING_ARGS = "transformers.trainer", "transformers.training_args"
+TRAINER_UTILS = "transformers.trainer_utils"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ FEATURES = (
     # On Accelerate these two refuse the added keys, which would otherwise be ignored.
     Feature("config_keys", "Reading precision from accelerator_config", TRAINING_ARGS, also_on_accelerate=True),
     Feature("trainer", "Setting precision and handlers through accelerator_config", also_on_accelerate=True),
+    Feature("last_checkpoint", "Passing over damaged checkpoints in get_last_checkpoint", TRAINER_UTILS),
+    Feature("checkpoints", "Saving checkpoints that survive a crash, and restarting from them"),
     Feature("global_batch", "Training with a global batch size"),
     Feature("check", "Leaving checkpoints and trackers alone during `paceline check`"),
 )

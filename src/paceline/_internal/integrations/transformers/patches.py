@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from paceline._internal.core.paths import PACKAGE_FOLDER
@@ -36,8 +38,15 @@ class Patch:
         return None
 
     def apply(self) -> None:
-        if self.extension is not None:
-            extend_method(self.owner, self.name, self.extension)
+        if self.extension is None:
+            return
+        original = getattr(self.owner, self.name)
+        extend_method(self.owner, self.name, self.extension)
+        if isinstance(self.owner, ModuleType):  # Other modules, the script among them, may have imported it by name.
+            for module in list(sys.modules.values()):
+                # Any other way to look would make a lazy module load.
+                names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+                names.update({key: getattr(self.owner, self.name) for key in list(names) if names.get(key) is original})
 
 
 def runs_on_paceline() -> bool:
