@@ -128,9 +128,4 @@ def _explain(fp8: FP8Choice, level: str | None) -> None:
     launched = fp8.mode.setting.resolve()
     asked = fp8.overruled or (launched if launched.value == "fp8" != fp8.mode.value else None)
     if asked is not None:
-        warn(
-            f"FP8 is off, because {fp8.mode} overrules {asked}. If a transformers Trainer with bf16=True chose that, "
-            "import paceline.integrations.transformers first to get FP8 layers."
-            if fp8.mode.source == "set in code" and fp8.mode.value == "bf16"
-            else f"FP8 is off, because {fp8.mode} overrules {asked}. To use it, set mixed_precision to fp8."
-        )
+        warn(f"FP8 is off, because {fp8.mode} overrules {asked}. To use it, set mixed_precision to fp8.")
