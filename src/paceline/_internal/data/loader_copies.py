@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple, cast
 
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from paceline._internal.core.packages import require
 from paceline._internal.core.torch_private.dataloader import forget_iteration
 from paceline._internal.data.samplers import IterableDatasetShard
+from paceline._internal.data.stream_agreement import Sketch, sketching, with_own_generators
 from paceline._internal.runtime import rng
 
 
@@ -138,10 +140,26 @@ class SeededStream(_Proxy, IterableDataset[Any]):
 
 
 class ShardedStream(_Proxy, IterableDataset[Tagged]):
-    """A rank's batches of samples, each with its `BatchInfo`."""
+    """A rank's batches of samples, each with its `BatchInfo` and with sketches of the samples that were read for it.
+
+    The stream draws from generators of its own: `_generators` in this process, and in a worker the shared `_seed`.
+    """
 
     _shard: IterableDatasetShard
     _pad: bool
+    _check_every: int
+    _generators: rng.RandomState | None
+    _seed: torch.Tensor | None
 
     def __iter__(self) -> Iterator[Tagged]:
-        return (Tagged(*item) for item in self._shard.rank_batches(self._pad))
+        generators, worker = self._generators, get_worker_info()
+        if worker is not None and self._seed is not None:
+            with rng.seeded(int(self._seed) + worker.id):
+                generators = rng.capture()
+        sketches: list[Sketch] = []
+        shard = copy.copy(self._shard)
+        shard.dataset = sketching(shard.dataset, self._check_every, sketches, lambda sample: sample)
+        read = functools.partial(shard.rank_batches, self._pad)
+        for info, samples in read() if generators is None else with_own_generators(read, generators):
+            yield Tagged((info, sketches.copy()), samples)
+            sketches.clear()

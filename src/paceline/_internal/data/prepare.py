@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, IterDataPipe, RandomSampler
 
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.kwargs_handlers import DataLoaderConfiguration
 from paceline._internal.core.settings import Resolved, conflict
+from paceline._internal.core.settings.training import REPLICA_CHECK_EVERY
 from paceline._internal.core.torch_private.dataloader import given_num_samples
 from paceline._internal.data.batch_slicing import CollatedBatchSharder
 from paceline._internal.data.loader_copies import has_own_iteration, is_stateful, variant
@@ -28,6 +29,8 @@ from paceline._internal.data.sources.dispatched import CollatedSource, Dispatche
 from paceline._internal.data.sources.iterable import IterableSource, ShardedIterableSource
 from paceline._internal.data.sources.map_style import MapStyleSource
 from paceline._internal.data.sources.presharded import PreshardedSource
+from paceline._internal.data.stream_agreement import StreamAgreement
+from paceline._internal.data.stream_inspection import needs_every_rank, shards_by_filter
 from paceline._internal.runtime.distributed.group import Group
 
 _KEEP_ORIGINAL_ORDER = "Remove it: global_batch_size shards the batches itself."
@@ -42,6 +45,7 @@ class ShardingSpec:
         global_batch_size: If set, shard whole optimizer steps, with seeded randomness.
         evaluation_mode: Under `global_batch_size`, shard without regard to steps.
         already_sharded: Whether the loader gives each rank its own shard. None: find out.
+        check_every: `replica_check_every`, if it was given in code.
     """
 
     rank: int
@@ -52,9 +56,22 @@ class ShardingSpec:
     global_batch_size: Resolved[Any] | None = None
     evaluation_mode: bool = False
     already_sharded: bool | None = None
+    check_every: int | None = None
 
 
 def build_source(original: DataLoader[Any], spec: ShardingSpec) -> BatchSource:
+    source, dataset = _choose_source(original, spec), original.dataset
+    if spec.peers.size > 1 and spec.size > 1:
+        may_shard_itself = spec.already_sharded is None and isinstance(dataset, IterableDataset)
+        if isinstance(source, DispatchedSource):
+            source.may_shard_itself = may_shard_itself
+        elif isinstance(source, (CollatedSource, ShardedIterableSource)):
+            every = REPLICA_CHECK_EVERY.resolve(spec.check_every).value if isinstance(dataset, IterableDataset) else 0
+            source.agreement = StreamAgreement(every, dataset if may_shard_itself else None)
+    return source
+
+
+def _choose_source(original: DataLoader[Any], spec: ShardingSpec) -> BatchSource:
     if getattr(original, "next_iter_state", None) is not None:
         raise SettingError("This loader has had a state loaded. Prepare it first, and load the state into the result.")
     config, uses_global_batch = spec.config, spec.global_batch_size is not None
@@ -67,12 +84,14 @@ def build_source(original: DataLoader[Any], spec: ShardingSpec) -> BatchSource:
     loader = variant(original)
     variant(loader, stateful)  # Fails now, rather than at the first batch, if torchdata is missing.
     is_stream = isinstance(loader.dataset, IterableDataset)
-    is_sharded = _shards_itself(loader) if spec.already_sharded is None else spec.already_sharded
+    is_sharded = _shards_itself(loader, spec) if spec.already_sharded is None else spec.already_sharded
     if uses_global_batch:
         _refuse_contradictions(loader, spec, is_sharded)
     if is_sharded and config.dispatch_batches:
         raise conflict("dispatch_batches=True", "a loader that is already sharded", "Use one or the other.")
-    dispatches = (is_stream and not is_sharded) if config.dispatch_batches is None else config.dispatch_batches
+    dispatches = config.dispatch_batches
+    if dispatches is None:
+        dispatches = is_stream and not is_sharded and not (spec.peers.size > 1 and needs_every_rank(loader))
     if spec.slice_fn is not None and not dispatches:
         raise SettingError("slice_fn_for_dispatch is used only when dispatching. Pass dispatch_batches=True too.")
     if not is_stream:
@@ -82,7 +101,8 @@ def build_source(original: DataLoader[Any], spec: ShardingSpec) -> BatchSource:
         reader = _reader(loader, stateful)
         has_equal_shards = any(type(link) is DistributedSampler for link in sampler_chain(loader))
         return reader if has_equal_shards else PreshardedSource(reader, config.even_batches)
-    if dispatches or (uses_global_batch and (is_stream or loader.batch_sampler is None)):
+    cuts_whole_items = config.split_batches and spec.size > 1 and loader.batch_sampler is None and not is_stream
+    if dispatches or cuts_whole_items or (uses_global_batch and (is_stream or loader.batch_sampler is None)):
         reader = _reader(loader, stateful)
         sharder = _sharder(CollatedBatchSharder, reader.sharder, spec)
         return (DispatchedSource if dispatches else CollatedSource)(reader, sharder, spec.slice_fn)
@@ -135,7 +155,7 @@ def _stream_source(loader: DataLoader[Any], spec: ShardingSpec, stateful: bool) 
     if _is_hub_stream(dataset) and not config.split_batches and getattr(dataset, "num_shards", 0) >= spec.size:
         own = dataset.shard(num_shards=spec.size, index=spec.rank)  # type: ignore[attr-defined]
         return PreshardedSource(IterableSource(variant(loader, dataset=own), stateful), config.even_batches)
-    if loader.batch_size is None or has_own_iteration(loader) or stateful:
+    if loader.batch_size is None or has_own_iteration(loader) or stateful or isinstance(dataset, IterDataPipe):
         reader = IterableSource(loader, stateful)
         return CollatedSource(reader, _sharder(CollatedBatchSharder, reader.sharder, spec))
     assert isinstance(dataset, IterableDataset)
@@ -150,7 +170,14 @@ def _is_hub_stream(dataset: object) -> bool:
     return any(cls.__module__ == "datasets.iterable_dataset" for cls in type(dataset).__mro__)
 
 
-def _shards_itself(loader: DataLoader[Any]) -> bool:
+def _shards_itself(loader: DataLoader[Any], spec: ShardingSpec) -> bool:
+    if spec.peers.size > 1 and shards_by_filter(loader.dataset):
+        if spec.size != spec.peers.size:
+            raise UnsupportedError(
+                "torch shards a DataPipe's sharding_filter over all ranks, and ranks that hold parts of one model need "
+                "the same batches. Remove the filter."
+            )
+        return True
     sharders: Sequence[Any] = [loader.batch_sampler, loader.dataset, *sampler_chain(loader)]
     return any(
         (isinstance(each, DistributedSampler) and each.num_replicas > 1)

@@ -90,10 +90,10 @@ class BatchSharder:
     ) -> None:
         if not 0 <= process_index < num_processes:
             raise SettingError(f"process_index is {process_index}, but it must be below num_processes={num_processes}.")
-        if split_batches and num_processes > 1 and (batch_size is None or batch_size % num_processes):
+        if split_batches and num_processes > 1 and (batch_size or 0) % num_processes:
             raise SettingError(
                 f"split_batches=True cuts each batch into {num_processes} equal parts, but the loader's batch size is "
-                f"{batch_size or 'not fixed'}. Use a multiple of {num_processes}, or global_batch_size instead."
+                f"{batch_size}. Use a multiple of {num_processes}, or global_batch_size instead."
             )
         self.num_processes = num_processes
         self.process_index = process_index
@@ -174,7 +174,7 @@ class BatchSharder:
 
     def cut(self, batch: SourceBatch, head: list[SourceBatch], pad: bool) -> list[RankBatch]:
         """One batch as a part for each rank."""
-        size = self._part_size if batch.size <= self.batch_size else math.ceil(batch.size / self.num_processes)
+        size = self._part_size if batch.size <= (self.batch_size or 0) else math.ceil(batch.size / self.num_processes)
         samples = list(batch.content)
         if pad:
             samples += itertools.islice(itertools.cycle(head[0].content), size * self.num_processes - batch.size)

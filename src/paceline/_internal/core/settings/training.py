@@ -53,6 +53,13 @@ FAST_PATH = Setting(
     "false turns off fused optimizer kernels, DDP's bucket views and copying batches ahead.",
     env="PACELINE_FAST_PATH",
 )
+REPLICA_CHECK_EVERY = Setting(
+    "replica_check_every",
+    integer(0),
+    200,
+    "Optimizer steps between comparisons of the ranks' copies of the weights. 0 turns them off, and those of streams.",
+    env="PACELINE_REPLICA_CHECK_EVERY",
+)
 DEBUG = Setting(
     "debug",
     boolean,

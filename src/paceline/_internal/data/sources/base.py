@@ -42,6 +42,7 @@ class SourceStart:
     pad: bool = True
     joined: bool = False
     on_arrival: Callable[[], None] | None = None
+    epoch: int = 0
 
     def wants(self, index: int, info: BatchInfo) -> bool:
         return index >= self.skip and info.after > self.consumed

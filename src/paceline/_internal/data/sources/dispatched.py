@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset, IterDataPipe
 
 from paceline._internal.core.errors import CollectiveError
 from paceline._internal.core.nested import concatenate, leaves, recursively_apply
 from paceline._internal.data.batch_info import InfoAndBatch
+from paceline._internal.data.loader_copies import variant
 from paceline._internal.data.sharding import BatchSharder, GlobalBatch, SourceBatch
 from paceline._internal.data.sources.base import BatchSource, SourceStart
+from paceline._internal.data.sources.iterable import arrives_in_order
+from paceline._internal.data.stream_agreement import (
+    Sketch,
+    StreamAgreement,
+    StreamIteration,
+    sketching,
+    with_own_generators,
+)
+from paceline._internal.data.stream_inspection import sharding_marks, warn_if_self_sharded
+from paceline._internal.runtime import rng
 
 SliceFunction = Callable[..., Any]
 
 
 class CollatedSource(BatchSource):
     """Every rank reads every batch, and keeps its own."""
+
+    agreement: StreamAgreement | None = None
 
     def __init__(self, reader: BatchSource, sharder: BatchSharder, slice_fn: SliceFunction | None = None) -> None:
         super().__init__(reader.loader, sharder, reader.stateful)
@@ -53,13 +69,38 @@ class CollatedSource(BatchSource):
         restart = start.step_start if in_steps else max(start.skip, start.consumed // stride) * stride
         needs_head = self.sharder.pads and self.sharder.even_batches and self.sharder.num_processes > 1
         reading = dataclasses.replace(start, skip=0, consumed=restart, keep_first=needs_head)
-        batches = (SourceBatch(batch, t.size, t.position, t.snapshot) for t, batch in self.reader.open(reading))
+        batches = (SourceBatch(batch, t.size, t.position, t.snapshot) for t, batch in self._read(reading))
         head = list(itertools.islice(batches, 1))
         wanted = (batch for batch in itertools.chain(head, batches) if batch.position >= restart)
         rounds = self.sharder.rounds(wanted, start.pad, head)
         if in_steps:
             rounds = itertools.islice(rounds, start.skip, None)
         return (each for each in rounds if each.last.position >= start.consumed)
+
+    def _read(self, start: SourceStart) -> Iterator[InfoAndBatch]:
+        if self.agreement is None or start.peers.size == 1:
+            yield from self.reader.open(start)
+            return
+        iteration = self.agreement.begin(start.peers, start.epoch, self.sharder.process_index)
+        # Under `global_batch_size` the reader seeds every batch.
+        items = self._read_as_main_rank(start, iteration) if start.seed is None else self.reader.open(start)
+        sketches: list[Sketch] = []
+        every = self.agreement.check_every if arrives_in_order(self.loader) else 0
+        for item in sketching(items, every, sketches, operator.itemgetter(1)):
+            iteration.check(sketches)
+            yield item
+        iteration.check([], is_end=True)
+
+    def _read_as_main_rank(self, start: SourceStart, iteration: StreamIteration) -> Iterator[InfoAndBatch]:
+        def arrive() -> None:
+            start.arrive()
+            rng.restore(iteration.main_ranks("arrival", rng.capture()))
+
+        if (generator := self.loader.generator) is not None:
+            generator.set_state(iteration.main_ranks("loader", generator.get_state()))
+        # A resumed run without a snapshot reads all again, which brings the generators to where they were.
+        reading = dataclasses.replace(start, on_arrival=None if start.snapshot is None else arrive)
+        return with_own_generators(lambda: self.reader.open(reading), iteration.main_ranks("generators", rng.capture()))
 
     def _item_for(self, global_batch: GlobalBatch, rank: int) -> InfoAndBatch:
         info, batch = global_batch.for_rank(rank, self.sharder.num_processes)
@@ -75,13 +116,24 @@ class CollatedSource(BatchSource):
 
 
 class DispatchedSource(CollatedSource):
-    """The main rank reads every batch, and sends the others theirs."""
+    """The main rank reads every batch, and sends the others theirs.
+
+    Attributes:
+        may_shard_itself: The dataset is a stream, and nobody has said or looked whether it does.
+    """
+
+    may_shard_itself = False
 
     def open(self, start: SourceStart) -> Iterator[InfoAndBatch]:
         if start.peers.size == 1:
             return super().open(start)
         # Ranks that hold parts of one model get the same shard of the data.
-        ranks = start.peers.all_gather_object("the start of a dispatched loader", self.sharder.process_index)
+        dataset, looks, self.may_shard_itself = self.loader.dataset, self.may_shard_itself, False
+        own = self.sharder.process_index, sharding_marks(dataset) if looks else {}
+        everyones = start.peers.all_gather_object("the start of a dispatched loader", own)
+        if looks:
+            warn_if_self_sharded(dataset, everyones)
+        ranks = [shard for shard, _ in everyones]
         return self._send(start, ranks) if start.peers.rank == 0 else self._receive(start)
 
     def _send(self, start: SourceStart, ranks: list[int]) -> Iterator[InfoAndBatch]:
@@ -102,11 +154,19 @@ class DispatchedSource(CollatedSource):
     def _receive(self, start: SourceStart) -> Iterator[InfoAndBatch]:
         # Starting a loader draws one seed. Drawing it here too keeps equally seeded ranks equal.
         torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
+        self._join_iter()
         message: Any
         while (message := start.peers.scatter_object(None)) is not None:
             if isinstance(message, str):
                 raise CollectiveError(f"The main rank failed to read a batch: {message}")
             yield message
+
+    def _join_iter(self) -> None:
+        """A stream's `iter` may be a collective. Nothing is read, and this rank need not have the data."""
+        dataset = self.loader.dataset
+        if isinstance(dataset, IterDataPipe) or (isinstance(dataset, IterableDataset) and not self.loader.num_workers):
+            with rng.preserved(), contextlib.suppress(Exception):
+                iter(variant(self.loader, generator=None, num_workers=0, persistent_workers=False, timeout=0))
 
 
 def _compact(batch: Any) -> Any:
