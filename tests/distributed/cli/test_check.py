@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 import torch
+from torch.ao.quantization import FakeQuantize
 from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForSequenceClassification
 
@@ -22,7 +23,31 @@ def tiny_bert():
     return BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
 
 
-def script(folder, divides=True, shuffle=False, dropout=0.0, decay=1.0, seeds=True, attention=False, **options):
+class Centred(torch.nn.Module):
+    """Subtracts a moving average, as a codebook keeps one."""
+
+    def __init__(self):
+        super().__init__()
+        self.average = torch.nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def forward(self, x):
+        self.average.data.lerp_(x.mean(0), 0.5)
+        return x - self.average
+
+
+def normalised(form):
+    def change(model):
+        model[0] = form(model[0])
+        model[0].weight_u.fill_(0.3) if hasattr(model[0], "weight_u") else model[0].parametrizations.weight[0]._v.fill_(
+            1
+        )
+
+    return change
+
+
+def script(
+    folder, divides=True, shuffle=False, dropout=0.0, decay=1.0, seeds=True, attention=False, change=id, **options
+):
     folder.mkdir(exist_ok=True)
     with patch_environment(paceline_check=json.dumps({"folder": str(folder), "steps": 4})):
         accelerator = Accelerator(**options)
@@ -31,6 +56,8 @@ def script(folder, divides=True, shuffle=False, dropout=0.0, decay=1.0, seeds=Tr
     if attention:
         model = BertForSequenceClassification(tiny_bert()).train()
     set_seed(0)
+    change(model)
+    unfreezes = not next(model.parameters()).requires_grad and isinstance(model[0], torch.nn.Linear)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, decay)
     loader = DataLoader(Regression(64), 4 // size if divides else 4, shuffle=shuffle)
@@ -43,10 +70,13 @@ def script(folder, divides=True, shuffle=False, dropout=0.0, decay=1.0, seeds=Tr
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
+            if unfreezes and accelerator.sync_gradients:
+                accelerator.unwrap_model(model).requires_grad_()[3].requires_grad_(False)
     return [torch.load(file) for file in sorted(folder.glob("*.pt"))]
 
 
 EVERYTHING = {"divides": False, "shuffle": True, "dropout": 0.3, "decay": 0.5}
+EXACT = {"divides": False, "global_batch_size": 16}
 SCRIPTS = {
     "agree on 1 and 2 ranks for 4 steps": {},
     "weights agree": EVERYTHING | {"global_batch_size": 12},
@@ -56,6 +86,15 @@ SCRIPTS = {
     "at step 2.*learning rate. It is 0.005 on 1 rank, and 0.0025 on 2": {"decay": 0.5},
     "at step 1.*cause: dropout": {"dropout": 0.3},
     "before step 1.*no seed": {"seeds": False},
+    r"cause: the state of Linear 0 \(weight_u, weight_v\).*spectral_norm": EXACT
+    | {"change": normalised(torch.nn.utils.spectral_norm)},
+    r"cause: the state of _SpectralNorm 0.parametrizations.weight.0 \(_u, _v\)": EXACT
+    | {"change": normalised(torch.nn.utils.parametrizations.spectral_norm)},
+    r"cause: the state of Centred 0 \(average\)": EXACT | {"change": lambda model: model.insert(0, Centred())},
+    "cause: the state of .*FakeQuantize 1 .scale": EXACT | {"change": lambda model: model.insert(1, FakeQuantize())},
+    "agree.*the state of BatchNorm1d 0 .running_mean": EXACT
+    | {"change": lambda model: model.insert(0, torch.nn.BatchNorm1d(3))},
+    r"agree on 1 and 2 ranks for 4 steps, [^\n]*$": EXACT | {"change": lambda model: model[0].requires_grad_(False)},
 }
 
 

@@ -71,18 +71,42 @@ def compare(one: list[Record], two: list[Record], tolerance: float | None) -> Ve
     is_noise = {name: torch.zeros_like(weight, dtype=torch.bool) for name, weight in start.items()}
     largest = 0.0
     for step, (first, second) in enumerate(zip(one[1:], two[1:], strict=False), start=1):
+        start = {name: each for name, each in start.items() if _is_in_both(name, each, first, second)}
         _mark_noise(is_noise, first["gradients"])
         gap = _relative_gap(start, first["weights"], second["weights"], is_noise)
         if not gap <= tolerance:
             cause = _cause(first, second, one[0]["uses_global_batch"], advice)
             return Verdict(False, f"The weights first differ at step {step}, by {gap:.1%} of their movement.\n{cause}")
         largest = max(largest, gap)
+        # A weight that is new or unfrozen is measured from here on.
+        for name in first["weights"].keys() - start.keys():
+            start[name] = first["weights"][name]
+            is_noise[name] = torch.zeros_like(start[name], dtype=torch.bool)
     if len(one) != len(two):
         counts = f"{len(one) - 1} steps on 1 rank, and {len(two) - 1} on 2"
         return Verdict(False, f"The weights differ at the end: the script takes {counts}.\n{advice.global_batch}")
     return Verdict(
         True,
-        f"The weights agree on 1 and 2 ranks for {len(one) - 1} steps, within {largest:.0e} of their movement.",
+        f"The weights agree on 1 and 2 ranks for {len(one) - 1} steps, within {largest:.0e} of their movement."
+        + _note_on_state(one[-1].get("stateful", {})),
+    )
+
+
+def _is_in_both(name: str, weight: torch.Tensor, *records: Record) -> bool:
+    return all(name in each["weights"] and each["weights"][name].shape == weight.shape for each in records)
+
+
+def _describe_modules(stateful: dict[str, list[str]]) -> str:
+    module, tensors = next(iter(stateful.items()))
+    return f"{module} ({', '.join(tensors)})" + f" and {len(stateful) - 1} more" * (len(stateful) > 1)
+
+
+def _note_on_state(stateful: dict[str, list[str]]) -> str:
+    if not stateful:
+        return ""
+    return (
+        f"\nThe forward pass changes the state of {_describe_modules(stateful)}. That state follows one rank's "
+        "batches, so it differs, and so will an evaluation or a later step that uses it."
     )
 
 
@@ -107,6 +131,8 @@ def _relative_gap(start: Record, first: Record, second: Record, is_noise: Record
 def _cause(first: Record, second: Record, uses_global_batch: bool, advice: _Advice) -> str:
     sizes = len(first["samples"]), len(second["samples"])
     lr_one, lr_two = first["learning_rates"], second["learning_rates"]
+    # Batch norm does not use its running statistics in training.
+    stateful = {name: each for name, each in first.get("stateful", {}).items() if "running_mean" not in each}
     if any(weight.isnan().any() for weight in first["weights"].values()):
         cause = "training diverged. The weights are NaN on 1 rank too."
     elif sizes[0] != sizes[1]:
@@ -121,6 +147,12 @@ def _cause(first: Record, second: Record, uses_global_batch: bool, advice: _Advi
         cause = f"dropout, which draws other masks on 2 ranks. {advice.global_batch}"
     elif first["has_batch_norm"] and not uses_global_batch:
         cause = f"batch normalisation over other groups of samples. {advice.global_batch}"
+    elif stateful:
+        cause = (
+            f"the state of {_describe_modules(stateful)}, which changes in each forward pass, as with spectral_norm, a "
+            "codebook's moving average or a quantisation observer. A rank sees only its own batches of a step. Update "
+            "that state once per optimizer step, or make a step one batch."
+        )
     else:
         cause = (
             "the loss. The samples and the learning rate agree, so look for a loss that couples samples, "

@@ -51,6 +51,8 @@ class CheckRecorder(InternalCallback):
         self._batches: list[tuple[LoaderIteration, list[str]]] = []
         self._has_begun = False
         self._steps = 0
+        self._state_before: dict[tuple[str, str], torch.Tensor] = {}
+        self._stateful: dict[str, dict[str, None]] = {}  # For each module, the tensors that its forward pass changes.
 
     def on_batch_start(self, batch: BatchEvent) -> None:
         size, current = 0 if batch.is_padding else batch.size, active_iterations.over(batch.loader)
@@ -58,6 +60,13 @@ class CheckRecorder(InternalCallback):
         columns = [tensor for tensor in tensors_in(batch.batch) if tensor.shape[:1] == (size,) and tensor.numel()]
         starts = [column.reshape(size, -1)[:, :_VALUES_PER_SAMPLE].tolist() for column in columns]
         self._batches.append((current, [repr([start[row] for start in starts]) for row in range(size)]))
+        self._state_before = self._module_state()
+
+    def on_before_backward(self, loss: torch.Tensor) -> None:
+        before, self._state_before = self._state_before, {}
+        for key, now in self._module_state().items():
+            if key in before and before[key].shape == now.shape and not before[key].allclose(now, 0, 0, equal_nan=True):
+                self._stateful.setdefault(key[0], {})[key[1]] = None
 
     def before_work(self) -> None:
         if not self._has_begun:
@@ -89,11 +98,23 @@ class CheckRecorder(InternalCallback):
                 ],
                 "has_dropout": any("Dropout" in type(each).__name__ and getattr(each, "p", 1) for each in training),
                 "has_batch_norm": any("BatchNorm" in type(each).__name__ for each in training),
+                "stateful": {module: list(tensors) for module, tensors in self._stateful.items()},
             }
         )
+        self._state_before = self._module_state()
         if self._steps == self._wanted:
             self._loop.strategy.process.world.barrier()
             raise SystemExit(0)
+
+    def _module_state(self) -> dict[tuple[str, str], torch.Tensor]:
+        models = [extract_model_from_parallel(each, keep_torch_compile=False) for each in self._loop.prepared.models]
+        return {
+            (f"{type(module).__name__} {path}".strip(), name): _sample_of(tensor)
+            for model in models
+            for path, module in model.named_modules()
+            for name, tensor in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False))
+            if type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_meta
+        }
 
     def _write(self, facts: dict[str, Any]) -> None:
         weights, gradients = {}, {}
