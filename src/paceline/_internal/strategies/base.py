@@ -174,6 +174,14 @@ class Strategy:
     def after_step(self) -> None:
         """An optimizer has stepped."""
 
+    def replicated_parameters(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        """Those that are kept equal on all ranks, by name. A DTensor is equal on the ranks that have the same shard."""
+        return {}
+
+    def models_training_apart(self) -> list[nn.Module]:
+        """Those whose latest gradients differ between the ranks by the script's wish, as under `no_sync`."""
+        return []
+
     def scale_gradients(self, parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
         factors: dict[torch.device, torch.Tensor] = {}
         for parameter in parameters:

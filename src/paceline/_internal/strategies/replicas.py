@@ -40,6 +40,10 @@ class Replicas:
         models = [weakref.ref(model) for model in state["_models"]]
         vars(self).update(state, _models=models, _watched=weakref.WeakValueDictionary())
 
+    @property
+    def paused_models(self) -> list[nn.Module]:
+        return self._paused
+
     def equalise(self, model: nn.Module) -> None:
         """Give every rank the weights of rank 0, as DDP does."""
         if not self.follows(model) and any(parameter.requires_grad for parameter in model.parameters()):
@@ -139,6 +143,14 @@ class ReplicaStrategy(Strategy):
         if self.process.world.size > 1:
             raise UnsupportedError("join_uneven_inputs needs DDP, which this run does not use. Remove it: loaders pad.")
         return super().join(joinables)
+
+    def replicated_parameters(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        # On XLA, reading a checksum would compile a graph of its own.
+        is_checked = self.replicas.follows(model) and self.process.device.type != "xla"
+        return dict(bare(model).named_parameters()) if is_checked else {}
+
+    def models_training_apart(self) -> list[nn.Module]:
+        return self.replicas.paused_models
 
     def before_unscaling(self) -> None:
         self.replicas.catch_up()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -45,17 +46,39 @@ def own_shards(unit: nn.Module) -> set[Tensor]:
     return {each.sharded_param for group in _groups(unit) for each in group.fsdp_params}
 
 
+def shard_slots(model: nn.Module) -> list[weakref.ref[Any]]:
+    """For `shards_and_shown`. They do not keep the model alive."""
+    return [weakref.ref(each) for each in _records([model])]
+
+
+def shards_and_shown(slots: list[weakref.ref[Any]]) -> list[tuple[Tensor, Tensor]]:
+    """Each shard, with what its module has in its place now: that shard, a gathered copy, or the script's doing."""
+    places = ((each.sharded_param, each._module_info) for slot in slots if (each := slot()) is not None)
+    shown = ((shard, info.module._parameters.get(info.param_name)) for shard, info in places)
+    return [(shard, shard if other is None else other) for shard, other in shown]
+
+
+def choose_gradient_dtypes(model: nn.Module) -> None:
+    """FSDP does so once, by what is trainable at the first forward pass. It asserts that a unit's dtypes agree."""
+    for unit in _units([model]):
+        for group in _groups(unit):
+            group._init_mp_dtypes()
+
+
 def mark_as_managed(model: nn.Module) -> None:
     """transformers reads this mark, and then keeps the ranks in step while it generates."""
     vars(model)["_is_fsdp_managed_module"] = True
 
 
 def _records(models: Iterable[nn.Module]) -> Iterator[Any]:
+    return (each for unit in _units(models) for group in _groups(unit) for each in group.fsdp_params)
+
+
+def _units(models: Iterable[nn.Module]) -> Iterator[nn.Module]:
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     for module in (module for model in models for module in model.modules()):
         if kind is not None and isinstance(module, kind):
-            for group in _groups(module):
-                yield from group.fsdp_params
+            yield module
 
 
 def _groups(unit: Any) -> Iterator[Any]:

@@ -36,6 +36,7 @@ from paceline._internal.strategies.ddp.trainable import (
     followers,
     forget_followers,
 )
+from paceline._internal.strategies.unwrap import without_compile_prefix
 
 _Hook = DDPCommunicationHookType
 _HOOK_FIELDS = ("comm_hook", "comm_wrapper", "comm_state_option")
@@ -220,6 +221,13 @@ class DDPStrategy(Strategy):
             for parameter in optimizer.parameters():
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.clone()
+
+    def replicated_parameters(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        follower = followers.get(without_compilation(model))
+        return {} if follower is None else without_compile_prefix(follower.averaged())
+
+    def models_training_apart(self) -> list[nn.Module]:
+        return [model for model, follower in self._followers() if follower.trains_apart(model)]
 
     def _set_up_reducer(
         self, handler: DistributedDataParallelKwargs, uses_views: bool, wrapper: DistributedDataParallel

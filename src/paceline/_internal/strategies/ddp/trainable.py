@@ -11,6 +11,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -51,6 +52,10 @@ class Follower:
     def averaged(self) -> dict[str, torch.Tensor]:
         """The parameters that are kept equal on all ranks."""
         return {name: each for name, each in self._list.named.items() if each in self._equalised}
+
+    def trains_apart(self, model: Any) -> bool:
+        """Whether the ranks may have different gradients, by the script's wish."""
+        return self.holds_local_gradients
 
     def start_averaging(self) -> None:
         """Gradients that are there already may be local, so they are averaged with the next ones."""
@@ -197,7 +202,10 @@ class WrapperFollower(Follower):
         self._has_run = False
         self.before_forward(wrapper)
 
-    def has_foreign_hook(self, wrapper: DistributedDataParallel) -> bool:
+    def trains_apart(self, model: DistributedDataParallel) -> bool:
+        return self.holds_local_gradients or ddp.has_joined(model) or self._has_foreign_hook(model)
+
+    def _has_foreign_hook(self, wrapper: DistributedDataParallel) -> bool:
         return ddp.count_comm_hooks(wrapper) > self._own_hooks
 
     def _finds_unused(self, wrapper: DistributedDataParallel, now: _Signature) -> bool:
@@ -205,7 +213,7 @@ class WrapperFollower(Follower):
         return wrapper.find_unused_parameters and not wrapper.static_graph and set(now) <= set(self._reduced or ())
 
     def _adapt(self, wrapper: DistributedDataParallel, may_rebuild: bool) -> None:
-        if self.has_foreign_hook(wrapper):
+        if self._has_foreign_hook(wrapper):
             raise UnsupportedError(
                 "The model's trainable parameters have changed since prepare(), and its communication hook is tied to "
                 "the earlier ones. Wrap the model afresh: call free_memory(), prepare the unwrapped model, and "

@@ -26,6 +26,7 @@ from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrappe
 from paceline._internal.strategies.deepspeed.imports import load_deepspeed, require_true_local_ranks
 from paceline._internal.strategies.deepspeed.sequence_parallel import SequenceLoader, split_attention
 from paceline._internal.strategies.deepspeed.shared_engine import JoinedModels, SharedEngineModel
+from paceline._internal.strategies.deepspeed.trainable import FixedParameters
 from paceline._internal.strategies.deepspeed.wrappers import (
     DeepSpeedOptimizerWrapper,
     DeepSpeedSchedulerWrapper,
@@ -47,6 +48,7 @@ class _Training:
     scheduler: DeepSpeedSchedulerWrapper | None
     empty_groups: list[bool]
     parameters: set[torch.Tensor]
+    fixed: FixedParameters
 
 
 class DeepSpeedStrategy(ShardedStrategyBase):
@@ -146,6 +148,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
             batch_size = config.get_value("train_micro_batch_size_per_gpu")
             arguments["mpu"] = self._sequence_groups = split_attention(model, layout, batch_size)
         empty_groups = [not group["params"] for group in optimizer.param_groups] if optimizer else []
+        optimized = {each for group in optimizer.param_groups for each in group["params"]} if optimizer else set()
         has_history = _has_stepped(optimizer, model)
         engine: nn.Module = self._library.initialize(model=model, config=config.config, **arguments)[0]
         lifetime.release_with_last_reference(engine, trains=optimizer is not None)
@@ -158,7 +161,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
                     "used, and it starts afresh. To resume, call load_state after prepare()."
                 )
             clipping = self._run.default_clipping if clipping is None else clipping
-            self._register(engine, optimizer, scheduler, clipping, empty_groups)
+            self._register(engine, optimizer, scheduler, clipping, empty_groups, FixedParameters(engine, optimized))
         return engine
 
     def is_prepared(self, model: nn.Module) -> bool:
@@ -214,7 +217,19 @@ class DeepSpeedStrategy(ShardedStrategyBase):
                 f"This loss depends on the trainable weights of {len(involved)} DeepSpeed engines, and a backward pass "
                 "belongs to one. Freeze the others for it, or give the models one optimizer."
             )
+        involved[0].fixed.check(involved[0].driver.engine.module)
         involved[0].driver.backward(loss, is_last, **kwargs)
+
+    def replicated_parameters(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        """Not ZeRO-3's, nor those that DeepSpeed has marked as experts or as split by its tensor parallelism."""
+        bare = extract_model_from_parallel(model, keep_torch_compile=False)
+        return {
+            name: each
+            for name, each in (bare.named_parameters() if self.is_prepared(model) else ())
+            if not state.is_partitioned(each)
+            and getattr(each, "allreduce", True)
+            and not getattr(each, "tensor_model_parallel", False)
+        }
 
     def scale_gradients(self, parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
         for training in self._holding(parameters):
@@ -243,11 +258,19 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         if had_engines:
             gc.collect()  # This destroys the dropped engines. The next collection frees what their hooks held.
 
-    def _register(self, engine: Any, optimizer: Any, scheduler: Any, clipping: float | None, empty: list[bool]) -> None:
+    def _register(
+        self,
+        engine: Any,
+        optimizer: Any,
+        scheduler: Any,
+        clipping: float | None,
+        empty: list[bool],
+        fixed: FixedParameters,
+    ) -> None:
         driver, prepared = DeepSpeedEngineWrapper(engine), DeepSpeedOptimizerWrapper(engine.optimizer)
         driver.clipping, prepared.engine = clipping, driver
         own = engine.lr_scheduler and DeepSpeedSchedulerWrapper(engine.lr_scheduler, prepared)
-        training = _Training(driver, optimizer, scheduler, prepared, own, empty, set(prepared.parameters()))
+        training = _Training(driver, optimizer, scheduler, prepared, own, empty, set(prepared.parameters()), fixed)
         vars(engine)[state.TRAINING] = training
         self._trainings.append(weakref.ref(training))
 

@@ -34,7 +34,7 @@ from paceline._internal.strategies.sharded_base import broadcast_replicated
 def shard_model(
     model: nn.Module, mesh: Mesh, world: Group, precision: Precision, options: StrategyOptions, syncs: bool
 ) -> list[str]:
-    """Returns the names of the weights that FSDP leaves whole.
+    """Returns the names of the weights that FSDP leaves whole, in a list that grows if the model gains any.
 
     Args:
         syncs: Start from rank 0's weights. Copies of a weight must agree, so they always do.
@@ -72,7 +72,12 @@ def shard_model(
     for axis in ("cp", "tp"):  # They work on one batch, so they must draw the same augmentations and dropout.
         if mesh.sizes[axis] > 1:
             rng.restore(mesh.group(axis).broadcast_object(rng.capture(world.device)), world.device)
-    return [name for name, parameter in model.named_parameters() if parameter in whole]
+    names = [name for name, parameter in model.named_parameters() if parameter in whole]
+    if plugin is not None:
+        from paceline._internal.strategies.fsdp.trainable import follow_changes  # It imports dynamo, which is slow.
+
+        follow_changes(model, names, world)
+    return names
 
 
 def _choose_units(model: nn.Module, plugin: FullyShardedDataParallelPlugin) -> tuple[list[nn.Module], set[nn.Module]]:

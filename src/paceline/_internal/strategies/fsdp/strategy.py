@@ -52,8 +52,8 @@ class FSDPStrategy(ShardedStrategyBase):
         self.distributed_type = (
             DistributedType.FSDP if plugin else distributed_type_for(process.device, process.rank_info.size)
         )
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        # An ordered set: unscaling is a collective.
+        # Ordered sets: averaging and unscaling are collectives.
+        self._models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self._optimizers: weakref.WeakKeyDictionary[AcceleratedOptimizer, None] = weakref.WeakKeyDictionary()
         self._unsynced: list[nn.Module] = []
         self._may_hold_back: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -72,7 +72,7 @@ class FSDPStrategy(ShardedStrategyBase):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._models, self._may_hold_back = weakref.WeakSet(), weakref.WeakSet()
+        self._models, self._may_hold_back = weakref.WeakKeyDictionary(), weakref.WeakSet()
         self._optimizers = weakref.WeakKeyDictionary()
         scaling = self.precision.scaling
         if scaling is not None:
@@ -198,6 +198,16 @@ class FSDPStrategy(ShardedStrategyBase):
             # Copies that were gathered since the backward pass would go stale.
             reshard(model)
 
+    def replicated_parameters(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        module = bare(model)
+        # transformers' own tensor parallelism may leave shards as plain tensors.
+        are_whole = module in _sharded_models and not getattr(module, "tp_size", None)
+        named = module.named_parameters() if module in self._models else ()
+        return {name: each for name, each in named if are_whole or is_dtensor(each)}
+
+    def models_training_apart(self) -> list[nn.Module]:
+        return self._unsynced
+
     def scale_gradients(self, parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
         gradients.scale(gradients.local_gradients(parameters), factor)
 
@@ -249,12 +259,15 @@ class FSDPStrategy(ShardedStrategyBase):
             weights.fill(module)
 
     def _register(self, model: nn.Module) -> None:
-        self._models.add(model)
+        self._models[model] = None
         if _sharded_models.get(model):
             # Held strongly: if one rank collected the model earlier than another, they would fall out of step.
             self._partly_whole[model] = _sharded_models[model]
 
     def _average_whole_weights(self) -> None:
+        for model in self._models:
+            if _sharded_models.get(model) and model not in self._partly_whole:  # It has gained parameters.
+                self._register(model)
         for model, names in self._partly_whole.items():
             if model not in self._unsynced:
                 gradients.average_gradients([model.get_parameter(name) for name in names], self.mesh.group("dp_cp"))
