@@ -143,6 +143,15 @@ def test_single_files_and_models(store, url):
     assert keys(store, url) == ["model.safetensors", "one.pt"]
 
 
+def test_shards_replace_shards_of_the_same_names(store, url):
+    job = Job()
+    for place, models in [("again", [Job(seed=1).model, job.model]), ("once", [job.model])]:
+        for model in models:
+            job.accelerator.save_model(model, f"{url}/{place}", max_shard_size=200)
+    again, once = ({key: store.cat(f"{at}/{key}") for key in keys(store, at)} for at in (f"{url}/again", f"{url}/once"))
+    assert len(once) > 2 and again == once
+
+
 def test_a_failed_upload_of_a_model_keeps_the_earlier_one(store, url, monkeypatch):
     def fail(*_):
         raise ConnectionError("gone")
