@@ -28,6 +28,7 @@ from paceline._internal.checkpoint.storage.base import Folder
 from paceline._internal.checkpoint.storage.fsspec_store import RemoteFolder
 from paceline._internal.checkpoint.storage.local import LocalFolder
 from paceline._internal.checkpoint.storage.temp_dirs import Scratch, clear_abandoned, new_id
+from paceline._internal.core.full_disk import full_disk_explained
 from paceline._internal.runtime.distributed.group import Group
 
 _THREADS = 4
@@ -88,7 +89,8 @@ def _download(folder: RemoteFolder, group: Group, scratch: Scratch, claimed: lis
 
     def fetch(file: str) -> str | None:
         try:
-            source.download(file, view / file)
+            with full_disk_explained(view / file):
+                source.download(file, view / file)
         except FileNotFoundError:
             return "is missing"
         return manifest.files[file].fault_of(view / file) if manifest else None
@@ -201,7 +203,7 @@ def send_file(group: Group, holder: int, source: Path | None, destination: Path 
     def append(block: bytes) -> None:
         if destination is not None:
             destination.parent.mkdir(parents=True, exist_ok=True)
-            with open(destination, "ab") as file:
+            with full_disk_explained(destination), open(destination, "ab") as file:
                 file.write(block)
 
     for offset in itertools.count(0, _BLOCK):
