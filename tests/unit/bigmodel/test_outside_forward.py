@@ -70,6 +70,13 @@ def test_the_weight_still_looks_like_a_parameter_on_the_meta_device(model):
     assert type(model.head.weight) is nn.Parameter and model.head.weight is model.embed.weight
 
 
+def test_a_cast_through_data_as_peft_makes_it(model):
+    for each in model.parameters():
+        each.data = each.data.to(torch.float64)
+    assert model.head.weight.is_meta and model.head.weight.dtype == torch.float64
+    assert_runs_like(model, net().double())
+
+
 def test_torch_save_of_the_state_dict_holds_the_values(model):
     torch.save(model.state_dict(), file := io.BytesIO())
     torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), net().state_dict())
@@ -81,6 +88,7 @@ def test_a_change_that_would_be_lost_is_refused(model):
         lambda: weight.data.mul_(2),
         lambda: weight.data.__iadd__(1),
         lambda: weight.data.__setitem__(0, X[0]),
+        lambda: setattr(weight, "data", weight.data * 2),
         lambda: nn.init.normal_(weight),
         lambda: nn.init.zeros_(weight),
         lambda: torch.add(X, 1, out=weight.data[:2]),

@@ -51,15 +51,13 @@ class OffloadedWeight(Tensor):
         tensors = [each for each in tree_leaves(call) if isinstance(each, Tensor)]
         lazy = [each for each in tensors if isinstance(each, cls)]
         others = [each for each in tensors if not isinstance(each, cls)]
+        if name == "__set__" and function.__self__.__name__ == "data":
+            return _assign_data(*args)
         if name in _CHANGE_NO_VALUES:
             result = run(lambda each: each.placeholder)
             return next((each for each in lazy if each.placeholder is result), result)
         if any(isinstance(each, cls) for each in written_tensors(function, *call)):
-            raise UsageError(
-                f"{name} would change an offloaded weight, and the change would be lost. Call "
-                "remove_hook_from_submodules(model) first and dispatch_model afterwards, or load the new values with "
-                "load_checkpoint_in_model."
-            )
+            raise _would_be_lost(name)
         if all(each.is_meta for each in others):
             with suppress(RuntimeError, TypeError):  # As from `item` or `numpy`, which need the values.
                 result = run(lambda each: each.placeholder)
@@ -77,6 +75,24 @@ class OffloadedWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.read().cpu().__reduce_ex__(protocol)
+
+
+def _would_be_lost(action: str) -> UsageError:
+    return UsageError(
+        f"{action} would change an offloaded weight, and the change would be lost. Call "
+        "remove_hook_from_submodules(model) first and dispatch_model afterwards, or load the new values with "
+        "load_checkpoint_in_model."
+    )
+
+
+def _assign_data(weight: OffloadedWeight, data: Tensor) -> None:
+    """PEFT casts by `weight.data = weight.data.to(dtype)`. The hook converts to whatever dtype the placeholder has."""
+    if isinstance(data, OffloadedWeight) or not data.is_meta:
+        cast = weight.read().to(data.dtype)
+        if not torch.equal(cast, data.to(cast.device)):
+            raise _would_be_lost("Assigning to .data")
+        data = weight.placeholder.data.to(data.dtype)
+    weight.placeholder.data = data
 
 
 def _is_view(output: Tensor, placeholder: Tensor) -> bool:

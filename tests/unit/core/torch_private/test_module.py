@@ -33,7 +33,12 @@ def test_a_replaced_table_sees_reads_and_the_methods_that_make_them():
     private.replace_table(model, private.buffer_table(model), {"count": torch.ones(1)})
     assert model.weight == "looked up" and model.count == 1
     model.float().load_state_dict(model.state_dict())
-    assert readers == set(private.TENSOR_MANAGING_METHODS)
+    assert readers == set(private.TENSOR_MANAGING_METHODS) and private.STATE_DICT_METHOD in readers
+
+
+def test_a_mark_makes_a_tensor_a_parameter():
+    setattr(tensor := torch.zeros(1), private.PARAMETER_MARK, True)
+    assert isinstance(tensor, nn.Parameter)
 
 
 def test_a_recurrent_layer_computes_with_replaced_weights():

@@ -48,8 +48,10 @@ def test_fsdp(mesh):
     shards = set(model.parameters())
     assert fsdp.offloaded_shards(model) == shards
     assert not fsdp.offloaded_shards(fully_shard(nn.Linear(2, 2), mesh=mesh))
+    assert fsdp.own_shards(model) == shards and fsdp.holds_shards(model) and not fsdp.is_gathered(model)
     model.set_requires_gradient_sync(False)
     loss = model(torch.ones(1, 2)).sum()
+    assert fsdp.is_gathered(model) and not fsdp.holds_shards(model)
     gathered = fsdp.gathered_weights([model])
     assert set(gathered) == set(model.parameters()) and set(gathered.values()) == shards
     loss.backward()
