@@ -1,7 +1,8 @@
 """Prepared loaders and their parts."""
 
 from paceline._internal.data.api import DataLoaderDispatcher, DataLoaderShard, prepare_data_loader, skip_first_batches
-from paceline._internal.data.samplers import BatchSamplerShard, IterableDatasetShard, SeedableRandomSampler
+from paceline._internal.data.samplers import BatchSamplerShard, IterableDatasetShard, SeedableRandomSampler, get_sampler
+from paceline._internal.data.skipping import SkipBatchSampler, SkipDataLoader
 
 __all__ = [
     "BatchSamplerShard",
@@ -9,6 +10,9 @@ __all__ = [
     "DataLoaderShard",
     "IterableDatasetShard",
     "SeedableRandomSampler",
+    "SkipBatchSampler",
+    "SkipDataLoader",
+    "get_sampler",
     "prepare_data_loader",
     "skip_first_batches",
 ]

@@ -14,9 +14,13 @@ from paceline._internal.bigmodel.hooks.base import (
     remove_hook_from_submodules,
 )
 from paceline._internal.bigmodel.hooks.cpu_offload import CpuOffload, UserCpuOffloadHook
-from paceline._internal.bigmodel.hooks.layerwise_casting import LayerwiseCastingHook
+from paceline._internal.bigmodel.hooks.layerwise_casting import (
+    SUPPORTED_PYTORCH_LAYERS_FOR_UPCASTING,
+    LayerwiseCastingHook,
+)
 
 __all__ = [
+    "SUPPORTED_PYTORCH_LAYERS_FOR_UPCASTING",
     "AlignDevicesHook",
     "CpuOffload",
     "LayerwiseCastingHook",

@@ -15,9 +15,15 @@ from paceline._internal.tracking.local import (
     MLflowTracker,
     TensorBoardTracker,
 )
-from paceline._internal.tracking.registry import register_tracker_class
+from paceline._internal.tracking.registry import (
+    LOGGER_TYPE_TO_CLASS,
+    filter_trackers,
+    get_available_trackers,
+    register_tracker_class,
+)
 
 __all__ = [
+    "LOGGER_TYPE_TO_CLASS",
     "AimTracker",
     "ClearMLTracker",
     "CometMLTracker",
@@ -29,6 +35,8 @@ __all__ = [
     "TensorBoardTracker",
     "TrackioTracker",
     "WandBTracker",
+    "filter_trackers",
+    "get_available_trackers",
     "on_main_process",
     "register_tracker_class",
 ]

@@ -1,10 +1,12 @@
 """Option classes and named choices."""
 
 from paceline._internal.core.enums import (
+    BaseEnum,
     ComputeEnvironment,
     DDPCommunicationHookType,
     DistributedType,
     DynamoBackend,
+    EnumWithContains,
     LoggerType,
     PrecisionType,
     RNGType,
@@ -19,6 +21,7 @@ from paceline._internal.core.kwargs_handlers import (
     KwargsHandler,
     ProjectConfiguration,
 )
+from paceline._internal.core.tensor_structure import TensorInformation
 from paceline._internal.precision.fp8.recipes import (
     AORecipeKwargs,
     FP8BackendType,
@@ -38,6 +41,7 @@ from paceline.utils.modeling import CustomDtype
 __all__ = [
     "AORecipeKwargs",
     "AutocastKwargs",
+    "BaseEnum",
     "BnbQuantizationConfig",
     "ComputeEnvironment",
     "CustomDtype",
@@ -47,6 +51,7 @@ __all__ = [
     "DistributedDataParallelKwargs",
     "DistributedType",
     "DynamoBackend",
+    "EnumWithContains",
     "FP8BackendType",
     "FP8RecipeKwargs",
     "FullyShardedDataParallelPlugin",
@@ -62,6 +67,7 @@ __all__ = [
     "RNGType",
     "SageMakerDistributedType",
     "TERecipeKwargs",
+    "TensorInformation",
     "TorchDynamoPlugin",
     "TorchTensorParallelPlugin",
     "get_module_class_from_name",

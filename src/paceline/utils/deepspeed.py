@@ -1,5 +1,6 @@
 """DeepSpeed."""
 
+from paceline._internal.accelerator.engine_guards import deepspeed_required
 from paceline._internal.accelerator.state_plugins import get_active_deepspeed_plugin
 from paceline._internal.strategies.deepspeed.config import HfDeepSpeedConfig
 from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrapper
@@ -19,5 +20,6 @@ __all__ = [
     "DummyOptim",
     "DummyScheduler",
     "HfDeepSpeedConfig",
+    "deepspeed_required",
     "get_active_deepspeed_plugin",
 ]

@@ -3,7 +3,11 @@
 from paceline._internal.bigmodel.checkpoint_files import load_state_dict
 from paceline._internal.bigmodel.device_map.infer import get_balanced_memory, infer_auto_device_map
 from paceline._internal.bigmodel.device_map.max_memory import get_max_memory
-from paceline._internal.bigmodel.device_map.size_helpers import get_module_size_with_ties
+from paceline._internal.bigmodel.device_map.size_helpers import (
+    fallback_allocate,
+    get_module_leaves,
+    get_module_size_with_ties,
+)
 from paceline._internal.bigmodel.device_map.validate import (
     check_device_map,
     check_tied_parameters_on_same_device,
@@ -36,6 +40,7 @@ from paceline._internal.bigmodel.tensors import (
     retie_parameters,
     set_module_tensor_to_device,
 )
+from paceline._internal.runtime.machine import get_accelerator_free_memory
 
 __all__ = [
     "CustomDtype",
@@ -50,10 +55,13 @@ __all__ = [
     "compute_module_total_buffer_size",
     "convert_file_size_to_int",
     "dtype_byte_size",
+    "fallback_allocate",
     "find_tied_parameters",
+    "get_accelerator_free_memory",
     "get_balanced_memory",
     "get_max_layer_size",
     "get_max_memory",
+    "get_module_leaves",
     "get_module_size_with_ties",
     "get_non_persistent_buffers",
     "get_state_dict_from_offload",

@@ -12,6 +12,7 @@ from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.kwargs_handlers import AutocastKwargs
 from paceline._internal.precision.policy import AUTOCAST_DTYPES
 from paceline._internal.runtime import process
+from paceline._internal.strategies.fsdp.gradients import ShardedGradScaler
 
 
 def get_grad_scaler(distributed_type: DistributedType | None = None, **kwargs: Any) -> torch.amp.GradScaler:
@@ -22,6 +23,15 @@ def get_grad_scaler(distributed_type: DistributedType | None = None, **kwargs: A
         **kwargs: Arguments of `torch.amp.GradScaler`.
     """
     return torch.amp.GradScaler(**{"device": process.current().device.type, **kwargs})
+
+
+def get_fsdp2_grad_scaler(**kwargs: Any) -> torch.amp.GradScaler:
+    """A `GradScaler` for this rank's device, with which all ranks skip a step if any shard overflows.
+
+    Args:
+        **kwargs: Arguments of `torch.amp.GradScaler`.
+    """
+    return ShardedGradScaler.replacing(get_grad_scaler(**kwargs), process.current().world)
 
 
 def get_mixed_precision_context_manager(

@@ -26,6 +26,7 @@ from paceline._internal.bigmodel.tensors import ClassNames
 from paceline._internal.core.errors import SettingError, UsageError
 from paceline._internal.core.transformers_private.model import no_split_modules
 from paceline._internal.runtime.process import warn
+from paceline._internal.runtime.uncalled_methods import warn_of_uncalled_methods
 
 _MOVING_METHODS = ("to", "cpu", "cuda", "xpu")
 
@@ -67,6 +68,7 @@ def dispatch_model(
         print(model(torch.ones(4)))
         ```
     """
+    warn_of_uncalled_methods(AlignDevicesHook)
     # transformers replaces the public name for models that leave tensors out of their map on purpose.
     getattr(sys.modules.get("paceline.big_modeling"), "check_device_map", validate.check_device_map)(model, device_map)
     layout = _layout(model, device_map, main_device, offload_buffers, preload_module_classes)

@@ -123,16 +123,9 @@ def load_and_quantize_model(
     if not originals:
         raise SettingError("The model has no linear layer to quantise besides its head. Pass skip_modules=[] for that.")
     for name in originals:
-        model.set_submodule(name, _empty_twin(bnb, originals[name], config))
+        model.set_submodule(name, empty_twin(bnb, originals[name], config))
     try:
-        exempt = {slot.name: torch.float32 for slot in slots(model) if is_in_module(slot.name, in_fp32)}
-        device_map = resolve_device_map(
-            model,
-            select_device(detect_rank(), cpu=False) if device_map is None else device_map,
-            max_memory,
-            no_split_or_own(model, no_split_module_classes),
-            Scale(config.torch_dtype, exempt),
-        )
+        device_map = quantized_device_map(model, config, device_map, max_memory, no_split_module_classes)
         if offload_folder is None and any(lookup(device_map, name) == DISK for name in originals):
             raise SettingError("Quantised layers go to disk, and need a folder there. Pass offload_folder.")
         if weights_location is not None:
@@ -147,6 +140,24 @@ def load_and_quantize_model(
     # PEFT and TRL choose their quantised layers by these.
     vars(model).update(is_loaded_in_8bit=config.load_in_8bit, is_loaded_in_4bit=config.load_in_4bit)
     return dispatch_model(model, device_map, offload_dir=offload_folder)
+
+
+def quantized_device_map(
+    model: nn.Module,
+    config: BnbQuantizationConfig,
+    device_map: DeviceMap | Device | None,
+    max_memory: MaxMemory,
+    no_split: ClassNames,
+) -> DeviceMap:
+    in_fp32 = config.keep_in_fp32_modules or []
+    exempt = {slot.name: torch.float32 for slot in slots(model) if is_in_module(slot.name, in_fp32)}
+    return resolve_device_map(
+        model,
+        select_device(detect_rank(), cpu=False) if device_map is None else device_map,
+        max_memory,
+        no_split_or_own(model, no_split),
+        Scale(config.torch_dtype, exempt),
+    )
 
 
 def has_4bit_bnb_layers(model: nn.Module) -> bool:
@@ -195,7 +206,7 @@ def quantizable_layers(
     }
 
 
-def _empty_twin(bnb: Any, layer: Any, config: BnbQuantizationConfig) -> nn.Module:
+def empty_twin(bnb: Any, layer: Any, config: BnbQuantizationConfig) -> nn.Module:
     rows, columns = layer.weight.shape if type(layer) is nn.Linear else reversed(layer.weight.shape)
     with torch.device("meta"):
         if config.load_in_8bit:

@@ -29,18 +29,22 @@ def capture(run: TrainingState) -> dict[str, Any]:
         **run.access.get_rank_state(loop.prepared.models),
         "weight_reference": None if loop.weighting.reference is None else loop.weighting.reference.cpu(),
     }
-    state = {
-        "step": loop.policy.count,
-        "random_state": random.getstate(),
-        "numpy_random_seed": np.random.get_state(),
-        "torch_manual_seed": torch.get_rng_state(),
-        _OWN: own,
-    }
     module = _generator_module(device)
     if module is not None:
         own["device_generator"] = device.type, module.get_rng_state(device)
-        if hasattr(module, "get_rng_state_all"):
-            state[f"torch_{device.type}_manual_seed"] = module.get_rng_state_all()
+    return {"step": loop.policy.count, **capture_generators(device), _OWN: own}
+
+
+def capture_generators(device: torch.device) -> dict[str, Any]:
+    """Under Accelerate's keys."""
+    state = {
+        "random_state": random.getstate(),
+        "numpy_random_seed": np.random.get_state(),
+        "torch_manual_seed": torch.get_rng_state(),
+    }
+    module = _generator_module(device)
+    if hasattr(module, "get_rng_state_all"):
+        state[f"torch_{device.type}_manual_seed"] = module.get_rng_state_all()
     return state
 
 
@@ -76,7 +80,7 @@ def restore(run: TrainingState, state: dict[str, Any], position: bool) -> Resume
     elif position:
         loop.steps = 0
     if "random_state" in state:
-        _restore_generators(state, loop.strategy.process.device)
+        restore_generators(state, loop.strategy.process.device)
     return ResumePoint(epoch, loop.steps)
 
 
@@ -109,7 +113,7 @@ def _generator_module(device: torch.device) -> Any:
     return module if hasattr(module, "get_rng_state") else None
 
 
-def _restore_generators(state: dict[str, Any], device: torch.device) -> None:
+def restore_generators(state: dict[str, Any], device: torch.device) -> None:
     random.setstate(state["random_state"])
     np.random.set_state(state["numpy_random_seed"])
     torch.set_rng_state(state["torch_manual_seed"])

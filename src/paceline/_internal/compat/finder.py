@@ -8,7 +8,7 @@ import sys
 from importlib.machinery import ModuleSpec
 
 from paceline._internal.compat.missing import no_such_module
-from paceline._internal.compat.paths import INTERFACE_VERSION, MODULES
+from paceline._internal.compat.paths import MODULES
 from paceline._internal.compat.public_module import PublicModule
 from paceline._internal.core.import_hooks import when_imported
 
@@ -46,7 +46,6 @@ class DropIn:
         own = importlib.import_module(_own_name(module.__name__))
         if module.__name__ == _ALIAS:
             vars(module).update(
-                __version__=INTERFACE_VERSION,
                 __file__=own.__file__,
                 __getattr__=_top_level_name,
                 __dir__=own.__dir__,
@@ -75,6 +74,8 @@ class DropIn:
 def _top_level_name(name: str) -> Any:
     if name in MODULES:
         return importlib.import_module(f"{_ALIAS}.{name}")
+    if name == "__version__":  # Settings are too heavy to load with the module.
+        return importlib.import_module("paceline._internal.compat.version").reported_version()
     if name.startswith("__") and name != "__all__":
         raise AttributeError(name)
     found = getattr(importlib.import_module("paceline"), name, None)

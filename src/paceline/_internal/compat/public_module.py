@@ -22,6 +22,8 @@ _exported: dict[str, Any] = {}
 
 class PublicModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
+        if name == "torch":  # Programs patch torch through Accelerate's import of it.
+            return importlib.import_module(name)
         if not name.startswith("_") and is_exported(name):
             return _exported[name]
         missing = importlib.import_module("paceline._internal.compat.missing")
@@ -30,6 +32,8 @@ class PublicModule(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, ModuleType):  # Python binds each module to its package once it has run.
             _adopt(value)
+        elif callable(value) and not name.startswith("__"):
+            _check_assignment(self.__name__, name, value)
         super().__setattr__(name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,6 +48,12 @@ def is_exported(name: str) -> bool:
             break
         importlib.import_module(f"paceline.{module}")
     return name in _exported
+
+
+def _check_assignment(module: str, name: str, value: Any) -> None:
+    original = _exported[name] if not name.startswith("_") and is_exported(name) else None
+    if value is not original:
+        importlib.import_module("paceline._internal.compat.patches").check_assignment(module, name, callable(original))
 
 
 def _adopt(module: ModuleType) -> None:

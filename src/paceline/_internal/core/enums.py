@@ -4,17 +4,32 @@ from __future__ import annotations
 
 import builtins
 import enum
+from collections.abc import Iterable
 
 
-class _Choice(str, enum.Enum):
-    """A choice that prints as its value."""
+class EnumWithContains(enum.EnumMeta):
+    """A metaclass with which `"bf16" in PrecisionType` works on any Python."""
+
+    def __contains__(cls, item: object) -> bool:
+        members: Iterable[enum.Enum] = cls.__members__.values()
+        return any(item is member or item == member.value for member in members)
+
+
+class BaseEnum(enum.Enum, metaclass=EnumWithContains):
+    """An enum whose members print as their values."""
 
     def __str__(self) -> str:
         return str(self.value)
 
     @classmethod
     def list(cls) -> builtins.list[str]:
-        return [member.value for member in cls]
+        return [str(member) for member in cls]
+
+
+class _Choice(str, BaseEnum):
+    """A choice that is also a string."""
+
+    __str__ = BaseEnum.__str__
 
 
 class DistributedType(str, enum.Enum):

@@ -34,6 +34,10 @@ class PacelineWarning(UserWarning):
     """The run goes on, but probably not as intended."""
 
 
+class CannotPadNestedTensorWarning(PacelineWarning):
+    """`pad_across_processes` has left one of torch's nested tensors as it was."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to `word`, or nothing."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

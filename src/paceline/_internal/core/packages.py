@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from paceline._internal.core.errors import MissingPackageError, SettingError
 
-_COMPARISONS = {
+STR_OPERATION_TO_FUNC = {
     "<": operator.lt,
     "<=": operator.le,
     "==": operator.eq,
@@ -46,11 +46,11 @@ def compare_versions(library_or_version: str | Version, operation: str, requirem
         operation: One of `<`, `<=`, `==`, `!=`, `>=` and `>`.
         requirement_version: The version to compare with, such as `"2.10"`.
     """
-    if operation not in _COMPARISONS:
-        raise SettingError(f"Unknown comparison {operation!r}. Use one of: {', '.join(_COMPARISONS)}.")
+    if operation not in STR_OPERATION_TO_FUNC:
+        raise SettingError(f"Unknown comparison {operation!r}. Use one of: {', '.join(STR_OPERATION_TO_FUNC)}.")
     if isinstance(library_or_version, str):
         library_or_version = Version(Version(importlib.metadata.version(library_or_version)).public)
-    return bool(_COMPARISONS[operation](library_or_version, Version(requirement_version)))
+    return bool(STR_OPERATION_TO_FUNC[operation](library_or_version, Version(requirement_version)))
 
 
 def is_torch_version(operation: str, version: str) -> bool:

@@ -153,3 +153,12 @@ def sampler_chain(loader: Any) -> list[Any]:
         inner = getattr(link, "batch_sampler", None)
         link = inner if inner is not None else getattr(link, "sampler", None)
     return [link for link in chain if not isinstance(link, BatchSamplerShard)]
+
+
+def get_sampler(dataloader: Any) -> Any:
+    """The sampler that decides a loader's order.
+
+    Args:
+        dataloader: A loader, prepared or not.
+    """
+    return sampler_chain(dataloader)[-1]

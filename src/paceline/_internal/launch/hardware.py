@@ -7,21 +7,11 @@ from importlib import metadata, util
 from pathlib import Path
 from types import ModuleType
 
+from paceline._internal.core.constants import DEVICE_VISIBLE_DEVICES_ENV_VARS
 from paceline._internal.core.environment import patch_environment
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings import Resolved
 from paceline._internal.core.settings.training import DEBUG
-
-_VISIBILITY_VARIABLES = {
-    "cuda": "CUDA_VISIBLE_DEVICES",
-    "xpu": "ZE_AFFINITY_MASK",
-    "npu": "ASCEND_RT_VISIBLE_DEVICES",
-    "mlu": "MLU_VISIBLE_DEVICES",
-    "musa": "MUSA_VISIBLE_DEVICES",
-    "sdaa": "SDAA_VISIBLE_DEVICES",
-    "hpu": "HABANA_VISIBLE_MODULES",
-    "neuron": "NEURON_RT_VISIBLE_CORES",
-}
 
 
 def load_torch() -> ModuleType:
@@ -53,7 +43,7 @@ def find_accelerators() -> tuple[str, int]:
 def choose_devices(gpu_ids: Resolved[str], kind: str, present: int) -> dict[str, str]:
     """The variable that shows only `gpu_ids`. It never widens an inherited one, which may be a scheduler's grant."""
     names = gpu_ids.value.split(",")
-    variable = _VISIBILITY_VARIABLES.get(kind)
+    variable = DEVICE_VISIBLE_DEVICES_ENV_VARS.get(kind)
     inherited = [name.strip() for name in os.environ.get(variable or "", "").split(",") if name.strip()]
     if not present:
         raise SettingError(f"{gpu_ids} names accelerators, and this node offers none. Leave it out, or pass --cpu.")

@@ -49,3 +49,18 @@ def convert_outputs_to_fp32(model_forward: Callable[..., Any]) -> Callable[..., 
         model_forward: The function, usually a model's `forward`.
     """
     return AutocastForward(model_forward)
+
+
+class ConvertOutputsToFp32(AutocastForward):
+    """`convert_outputs_to_fp32` as a class.
+
+    Args:
+        model_forward: The function, usually a model's `forward`.
+    """
+
+    def __init__(self, model_forward: Callable[..., Any]) -> None:
+        super().__init__(model_forward)
+
+    @property
+    def model_forward(self) -> Callable[..., Any]:
+        return self.__wrapped__

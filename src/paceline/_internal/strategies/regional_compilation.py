@@ -91,8 +91,7 @@ def compile_regions(module: nn.Module, **compile_kwargs: Any) -> nn.Module:
     """
     bare = extract_model_from_parallel(module, keep_torch_compile=False)
     if bare is not module or fsdp_units(module):
-        for _, region in regions_of(bare):
-            compile_in_place(region, compile_kwargs)
+        compile_regions_fsdp2(bare, **compile_kwargs)
         return module
     twin = _copy_of_structure(module)
     for name, region in list(regions_of(twin)):
@@ -101,6 +100,28 @@ def compile_regions(module: nn.Module, **compile_kwargs: Any) -> nn.Module:
             return compiled  # type: ignore[no-any-return]
         twin.set_submodule(name, compiled)
     return twin
+
+
+def compile_regions_fsdp2(module: nn.Module, **compile_kwargs: Any) -> nn.Module:
+    """Like `compile_regions`, but in place, so that hooks added later still run. It returns the same model.
+
+    Args:
+        module: The model.
+        **compile_kwargs: Arguments of `torch.compile`.
+    """
+    for _, region in regions_of(module):
+        compile_in_place(region, compile_kwargs)
+    return module
+
+
+def compile_regions_deepspeed(module: nn.Module, **compile_kwargs: Any) -> None:
+    """Compile the regions of the model inside a DeepSpeed engine, in place.
+
+    Args:
+        module: The engine's `module`.
+        **compile_kwargs: Arguments of `torch.compile`.
+    """
+    compile_regions_fsdp2(module, **compile_kwargs)
 
 
 def _copy_of_structure(module: nn.Module) -> nn.Module:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from paceline._internal.core.enums import LoggerType
@@ -13,7 +14,7 @@ from paceline._internal.tracking.base import GeneralTracker, LibraryTracker
 
 Choice = GeneralTracker | type[GeneralTracker]
 
-_BY_NAME: dict[str, type[GeneralTracker]] = {
+LOGGER_TYPE_TO_CLASS: dict[str, type[GeneralTracker]] = {
     each.name: each
     for module in (local, hosted)
     for each in vars(module).values()
@@ -35,21 +36,23 @@ def register_tracker_class(tracker_class: type[GeneralTracker]) -> None:
             f"{tracker_class!r} must derive from GeneralTracker, with the class attributes name and "
             "requires_logging_directory."
         )
-    _BY_NAME[name] = tracker_class
+    LOGGER_TYPE_TO_CLASS[name] = tracker_class
 
 
 def known_names() -> list[str]:
-    return list(_BY_NAME)
+    return list(LOGGER_TYPE_TO_CLASS)
 
 
 def choose_trackers(log_with: Any, has_logging_dir: bool) -> list[Choice]:
     entries = list(log_with) if isinstance(log_with, (list, tuple, set)) else [log_with] if log_with else []
     chosen: list[Choice] = []
     for entry in entries:
-        if isinstance(entry, GeneralTracker) or entry in _BY_NAME.values():
+        if isinstance(entry, GeneralTracker) or entry in LOGGER_TYPE_TO_CLASS.values():
             chosen.append(entry)
         elif str(entry).lower() == "all":
-            usable = (each for each in _BY_NAME.values() if has_logging_dir or not each.requires_logging_directory)
+            usable = (
+                each for each in LOGGER_TYPE_TO_CLASS.values() if has_logging_dir or not each.requires_logging_directory
+            )
             chosen += [each for each in usable if _is_available(each)]
         elif str(entry).lower() != "none":
             chosen += _named(str(entry), has_logging_dir)
@@ -63,11 +66,32 @@ def entry_for(choice: Choice) -> Any:
     return LoggerType(choice.name) if choice.name in LoggerType.list() else choice.name
 
 
+def filter_trackers(log_with: Any, logging_dir: str | os.PathLike[str] | None = None) -> list[Any]:
+    """The trackers that `Accelerator(log_with=...)` would use, each once. Instances stay, and the rest are names.
+
+    Args:
+        log_with: Names, `LoggerType`s, trackers or `"all"`.
+        logging_dir: The folder for trackers that write files.
+    """
+    chosen = choose_trackers(log_with, logging_dir is not None)
+    return [_name_of(each) if isinstance(each, type) else each for each in chosen]
+
+
+def get_available_trackers() -> list[Any]:
+    """The names of the trackers that `"all"` stands for here."""
+    return [_name_of(each) for each in LOGGER_TYPE_TO_CLASS.values() if _is_available(each)]
+
+
+def _name_of(kind: type[GeneralTracker]) -> str:
+    return LoggerType(kind.name) if kind.name in LoggerType.list() else kind.name
+
+
 def _named(name: str, has_logging_dir: bool) -> list[Choice]:
-    kind = _BY_NAME.get(name) or _BY_NAME.get(name.lower())
+    kind = LOGGER_TYPE_TO_CLASS.get(name) or LOGGER_TYPE_TO_CLASS.get(name.lower())
     if kind is None:
+        known = known_names()
         raise SettingError(
-            f"log_with has {name!r}, but the trackers are: all, {', '.join(_BY_NAME)}.{suggestion(name, _BY_NAME)}"
+            f"log_with has {name!r}, but the trackers are: all, {', '.join(known)}.{suggestion(name, known)}"
         )
     if issubclass(kind, LibraryTracker) and not _is_available(kind):
         warn(f"Nothing will be logged to {name}, because it is not installed. Run: pip install {kind.package}")

@@ -12,7 +12,7 @@ from torch import nn
 from paceline._internal.bigmodel.hooks.base import Arguments, ModelHook, add_hook_to_module, hooks_of
 from paceline._internal.bigmodel.tensors import children, join, slots
 
-_CAST_LAYERS = (
+SUPPORTED_PYTORCH_LAYERS_FOR_UPCASTING = (
     nn.Linear,
     nn.Conv1d,
     nn.Conv2d,
@@ -78,7 +78,7 @@ def attach_layerwise_casting_hooks(
     def choose(each: nn.Module, name: str) -> None:
         if isinstance(each, tuple(skip_modules_classes or ())) or any(re.search(text, name) for text in patterns):
             return
-        if isinstance(each, _CAST_LAYERS):
+        if isinstance(each, SUPPORTED_PYTORCH_LAYERS_FOR_UPCASTING):
             chosen[each] = None
         else:
             for key, child in children(each):

@@ -29,6 +29,11 @@ def has_fp8_kernels(device: torch.device) -> bool:
     return capability >= (8, 9)
 
 
+def check_cuda_fp8_capability() -> bool:
+    """Whether the current GPU has FP8 kernels. Asking initialises CUDA."""
+    return torch.cuda.is_available() and has_fp8_kernels(torch.device("cuda"))
+
+
 class TorchaoLayers:
     def __init__(self, choice: settings.FP8Choice, device: torch.device) -> None:
         if device.type == "mps":

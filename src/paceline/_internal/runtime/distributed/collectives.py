@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from paceline._internal.core.errors import CollectiveError, SettingError
+from paceline._internal.core.errors import CannotPadNestedTensorWarning, CollectiveError, SettingError
 from paceline._internal.core.nested import recursively_apply, tensors_in
 from paceline._internal.core.settings.training import DEBUG
 from paceline._internal.runtime.distributed.group import Group, as_block, as_bytes, describe_by_rank
@@ -156,10 +157,15 @@ def pad_across_processes(
 ) -> Any:
     if group.size == 1:
         return data
-    layouts = iter(_all_gather_layouts(group, "pad_across_processes", data, batch))
+    shaped = recursively_apply(lambda tensor: torch.empty(0) if tensor.is_nested else tensor, data)
+    layouts = iter(_all_gather_layouts(group, "pad_across_processes", shaped, batch))
 
     def pad(tensor: torch.Tensor) -> torch.Tensor:
         shapes = [layout.shape for layout in next(layouts)]
+        if tensor.is_nested:
+            message = "A nested tensor has no one length, so it was not padded. Call to_padded_tensor first."
+            warnings.warn(message, CannotPadNestedTensorWarning, stacklevel=2)
+            return tensor
         if not -tensor.ndim <= dim < tensor.ndim:
             return tensor
         missing = list(tensor.shape)

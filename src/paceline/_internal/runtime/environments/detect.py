@@ -13,7 +13,7 @@ from paceline._internal.runtime.environments import sagemaker
 LOOPBACK = "127.0.0.1"
 
 # Variables for the size, the rank, the local rank and the local size. MPI comes first: it may run inside Slurm.
-_MPI_VARIABLES = (
+MPI_VARIABLES = (
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     ("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
@@ -105,7 +105,7 @@ def first_slurm_host(hosts: str) -> str:
 
 
 def _mpi_task() -> Task | None:
-    for names in _MPI_VARIABLES:
+    for names in MPI_VARIABLES:
         size, rank, local_rank, local_size = map(_variable, names)
         if size is None or rank is None or local_rank is None or local_size is None:
             continue
