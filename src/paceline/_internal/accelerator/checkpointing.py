@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from paceline._internal.accelerator.base import AcceleratorBase
 from paceline._internal.checkpoint import export
-from paceline._internal.checkpoint.dataloader_state import ResumePoint
+from paceline._internal.checkpoint.dataloader_state import ResumePoint, SavedPosition
 from paceline._internal.checkpoint.manager import CheckpointManager
 from paceline._internal.checkpoint.training_state import Hook, TrainingState
 from paceline._internal.checkpoint.weights import save_model
@@ -133,6 +133,32 @@ class Checkpointing(AcceleratorBase):
             ```
         """
         return self._checkpoints.resume(input_dir, dict(load_kwargs or {}), load_model_func_kwargs)
+
+    def saved_position(
+        self, *, input_dir: str | os.PathLike[str] | None = None, load_kwargs: Mapping[str, Any] | None = None
+    ) -> SavedPosition:
+        """Read where `resume` would go on, and load nothing. Call it on all ranks, before or after `prepare`.
+
+        It is for a script that must first rebuild what the saved run added as it went, such as parameter groups, or a
+        loader for each epoch.
+
+        Args:
+            input_dir: A path or a URL, to read that very checkpoint.
+            load_kwargs: Arguments of `torch.load`. `{"weights_only": False}` lets pickled code run.
+
+        Returns:
+            `.epoch` and `.step` as `resume` gives them, and `.epochs_begun`, which is one more than `.epoch` if the
+            save was in the middle of an epoch. All are 0 on a first run.
+
+        Example:
+            ```python
+            from paceline import Accelerator
+
+            accelerator = Accelerator(project_dir="run")
+            print(accelerator.saved_position().epochs_begun)
+            ```
+        """
+        return self._checkpoints.saved_position(input_dir, dict(load_kwargs or {}))
 
     def register_for_checkpointing(self, *objects: Any) -> None:
         """Include more objects in checkpoints. The main process's state is saved, and every rank loads it.

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from paceline._internal.checkpoint import matching, names, rank_state, serialization
-from paceline._internal.checkpoint.dataloader_state import ResumePoint
+from paceline._internal.checkpoint.dataloader_state import ResumePoint, SavedPosition, saved_position
 from paceline._internal.checkpoint.errors import CheckpointError, DamagedCheckpointError, run_on_all_ranks
 from paceline._internal.checkpoint.reading import open_state
 from paceline._internal.checkpoint.training_state import TrainingState
@@ -18,6 +18,27 @@ from paceline._internal.core.errors import SettingError
 from paceline._internal.runtime import process
 from paceline._internal.strategies.state.saved import SavedState
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
+
+
+def read_position(checkpoint: Opened, file_options: dict[str, Any]) -> SavedPosition:
+    """All ranks call. A checkpoint of Accelerate's has no position."""
+
+    def read() -> SavedPosition:
+        own = rank_state.own_part(_read_rank_file(checkpoint, 0, file_options))
+        return saved_position(own["loaders"], own["steps"]) if own else SavedPosition()
+
+    return run_on_all_ranks(checkpoint.group, "saved_position", read)[0]
+
+
+def _read_rank_file(checkpoint: Opened, rank: int, file_options: dict[str, Any]) -> dict[str, Any]:
+    name = names.rank_state_file(rank)
+    if name not in checkpoint.files:
+        raise DamagedCheckpointError(
+            f"The checkpoint {checkpoint.origin} is damaged: {name} is missing. Load another one."
+        )
+    # Generators' states must stay on the CPU, wherever the rest goes.
+    state: dict[str, Any] = open_state(checkpoint, name, file_options | {"map_location": "cpu"}).outline
+    return state
 
 
 class CheckpointLoader:
@@ -107,14 +128,8 @@ class CheckpointLoader:
             )
 
     def _read_rank_state(self) -> None:
-        checkpoint, world, saved = self._checkpoint, self._run.world, self._saved_ranks()
-        name = names.rank_state_file(world.rank % saved)
-        if name not in checkpoint.files:
-            raise DamagedCheckpointError(
-                f"The checkpoint {checkpoint.origin} is damaged: {name} is missing. Load another one."
-            )
-        # Generators' states must stay on the CPU, wherever the rest goes.
-        self._own = open_state(checkpoint, name, self._file_options | {"map_location": "cpu"}).outline
+        world, saved = self._run.world, self._saved_ranks()
+        self._own = _read_rank_file(self._checkpoint, world.rank % saved, self._file_options)
         if world.rank >= saved:
             self._own = rank_state.borrowed(self._own)
         if self._position and (own := rank_state.own_part(self._own)):

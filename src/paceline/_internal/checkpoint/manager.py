@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any, cast
 
 from paceline._internal.checkpoint.async_save import AsyncSaver, SaveFuture, background_group
-from paceline._internal.checkpoint.dataloader_state import ResumePoint
+from paceline._internal.checkpoint.dataloader_state import ResumePoint, SavedPosition
 from paceline._internal.checkpoint.errors import (
     CheckpointError,
     DamagedCheckpointError,
     MissingCheckpointError,
     run_on_all_ranks,
 )
-from paceline._internal.checkpoint.loading import CheckpointLoader
+from paceline._internal.checkpoint.loading import CheckpointLoader, read_position
 from paceline._internal.checkpoint.participation import all_ranks_participate
 from paceline._internal.checkpoint.periodic import PeriodicCheckpoint
 from paceline._internal.checkpoint.retention import Retention
@@ -121,10 +121,7 @@ class CheckpointManager:
     def resume(
         self, input_dir: Place | None, file_options: dict[str, Any], model_options: dict[str, Any]
     ) -> ResumePoint:
-        self._async_saver.finish(self.run.world)
-        folders = (
-            self._retention("resume()").newest_first(also_named=True) if input_dir is None else [folder_at(input_dir)]
-        )
+        folders = self._candidates("resume()", input_dir)
         if not folders:
             return ResumePoint()
         run = self.run
@@ -134,12 +131,30 @@ class CheckpointManager:
             return cast(ResumePoint, self._load(folders[0], self.run.world, True, file_options, model_options, None))
         return self._load_first_good(folders, True, file_options, model_options)
 
+    def saved_position(self, input_dir: Place | None, file_options: dict[str, Any]) -> SavedPosition:
+        failures: list[DamagedCheckpointError] = []
+        for folder in self._candidates("saved_position()", input_dir):
+            try:
+                with opened(folder, self.run.world) as checkpoint:
+                    return read_position(checkpoint, file_options)
+            except DamagedCheckpointError as error:
+                if input_dir is not None:
+                    raise
+                failures.append(error)  # `resume` warns of it.
+        if failures:
+            raise self._none_is_whole(failures)
+        return SavedPosition()
+
     def finish(self) -> None:
         """Needs no other rank, since some scripts end their training on the main process only."""
         try:
             self._async_saver.finish()
         finally:
             self._stager.release()
+
+    def _candidates(self, purpose: str, input_dir: Place | None) -> list[Folder]:
+        self._async_saver.finish(self.run.world)
+        return self._retention(purpose).newest_first(also_named=True) if input_dir is None else [folder_at(input_dir)]
 
     def _participants(self, operation: str, folder: Folder) -> Group:
         """All ranks, or this one alone."""
@@ -225,7 +240,10 @@ class CheckpointManager:
             start = self._load(folder, self.run.world, position, file_options, model_options, failures)
             if start is not None:
                 return start
-        raise DamagedCheckpointError(
+        raise self._none_is_whole(failures)
+
+    def _none_is_whole(self, failures: list[DamagedCheckpointError]) -> DamagedCheckpointError:
+        return DamagedCheckpointError(
             f"No checkpoint under {self._project().project_dir} is whole. To start afresh, move them away. The newest: "
             f"{failures[0]}"
         )

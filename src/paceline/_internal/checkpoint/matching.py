@@ -74,7 +74,8 @@ def check_optimizer(optimizer: Any, saved: SavedState) -> None:
     if theirs != own:
         raise CheckpointError(
             f"{saved.source} is of an optimizer whose groups have {theirs} parameters, and this one's have {own}. "
-            "Nothing was loaded. Build the optimizer as the run that saved it did."
+            "Nothing was loaded. Build the optimizer as the run that saved it did. If the script adds groups as it "
+            "goes, accelerator.saved_position() says beforehand how far that run had come."
         )
     mismatch = state_mismatch(getattr(optimizer, "optimizer", optimizer), saved.outline)
     if mismatch is not None:

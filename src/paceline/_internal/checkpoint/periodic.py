@@ -14,7 +14,8 @@ from paceline._internal.checkpoint.evaluation_stop import EvaluationStop
 from paceline._internal.checkpoint.schedule import SaveSchedule
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.core.callback import StepEvent
-from paceline._internal.data.iteration import LoaderIteration
+from paceline._internal.data.iteration import LoaderIteration, active_iterations
+from paceline._internal.data.origin import Origin
 from paceline._internal.loop.callbacks.registry import InternalCallback
 from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group, PendingAny
@@ -23,6 +24,7 @@ from paceline._internal.runtime.signals import StopSignal
 # EX_TEMPFAIL of sysexits.h: the job is not done, and should be started again.
 EXIT_CODE = 75
 _WAIT_AT_THE_END = timedelta(seconds=5)
+_MOST_STEPS_IN_BATCH = 16  # Beyond that the inner loop is a long one, and a signal must not wait for its end.
 
 
 class PeriodicCheckpoint(InternalCallback):
@@ -76,8 +78,25 @@ class PeriodicCheckpoint(InternalCallback):
         elif positions.has_stepped_in(current):
             if current.is_last:
                 self._evaluation.note_epoch_end(current)
-            if self._steps_unchecked:
+            is_too_soon = self._steps_unchecked < _MOST_STEPS_IN_BATCH and loop.epochs.is_inside_batch(current)
+            if self._steps_unchecked and not is_too_soon:
                 self._act()
+
+    def before_iteration(self, loader: Any, origin: Origin) -> None:
+        """A script that makes a new iterator for every step never asks one for its next batch."""
+        loop, positions, latest = self._run.loop, self._run.positions, loader.progress.unfinished
+        if not self._steps_unchecked or latest is None or not latest.is_closed:
+            return
+        is_sampled = latest.is_sampled and positions.steps_without_loader
+        is_single = latest.uses == 1 and positions.has_stepped_in(latest) and not active_iterations.of(loop)
+        is_step_over = loop.all_have_stepped and not loop.is_joined and not positions.is_mid_step
+        if (is_sampled or is_single) and origin.site == latest.origin.site and is_step_over:
+            loader.progress.is_epoch_given = loader.progress.begin_epoch()
+            self._act()
+
+    def after_iteration(self, current: LoaderIteration) -> None:
+        if not current.is_exhausted and self._run.positions.has_stepped_in(current):
+            self._evaluation.note_epoch_end(current)
 
     def before_work(self) -> None:
         """Without a loader, the start of the next batch's work is the first sign that a step is over."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from paceline._internal.data.batch_info import BatchInfo, Snapshot
+from paceline._internal.data.origin import Origin
 from paceline._internal.data.sources.base import BatchSource
 from paceline._internal.runtime.active_iterations import ACTIVE_ITERATIONS, ActiveIterations
 from paceline._internal.runtime.distributed.group import Group
@@ -15,6 +16,16 @@ active_iterations: ActiveIterations[LoaderIteration] = ACTIVE_ITERATIONS
 
 class LoaderListener:
     """Is told about a loader's batches. The default ignores them."""
+
+    def iteration_requested(self, loader: Any, origin: Origin) -> bool:
+        """The script has called `iter`. Returns False to give it no batch."""
+        return True
+
+    def iteration_begins(self, loader: Any, origin: Origin) -> None:
+        """The script has asked for the first batch, and the loader has not changed yet."""
+
+    def iteration_ends(self, current: LoaderIteration) -> None:
+        """The iteration is closed, after its last batch or earlier."""
 
     def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
         """The loop is about to get this batch."""
@@ -44,12 +55,17 @@ class LoaderIteration:
         seed: Under `global_batch_size`, the seed of this epoch.
         trained: `backward` has been called with this iteration's batch as the one that decides the step.
         uses: How many of its batches a backward pass has followed while it was open.
+        used_until: The position that follows the latest of those.
+        is_continued: It goes on where a training loop of an earlier run was saved.
+        is_exhausted: The loop has asked for a batch after the last.
+        is_epoch_given: The script has set its epoch.
         is_sampled: A backward pass has used its last batch after it was closed.
         may_reshuffle: The script leaves the epoch to the loader, as it does with a plain shuffle.
         batches: How many batches it has come to so far.
     """
 
     info: BatchInfo
+    origin: Origin
 
     def __init__(self, loader: IteratedLoader, epoch: int, peers: Group, seed: int | None, joined: bool) -> None:
         self.loader = loader
@@ -59,7 +75,8 @@ class LoaderIteration:
         self.joined = joined
         self.upcoming: BatchInfo | None = None
         self.trained = False
-        self.uses = 0
+        self.uses = self.used_until = 0
+        self.is_continued = self.is_exhausted = self.is_epoch_given = False
         self.is_sampled = False
         self.may_reshuffle = False
         self.is_closed = False
@@ -70,6 +87,7 @@ class LoaderIteration:
         self.order_at_start: dict[str, Any] = {}
         self.random_at_start: RandomState | None = None
         self.random_before_read: RandomState | None = None
+        self._batches_at_use = self._first_gap = self._widest_gap = 0
         self._needs_everyone = False
         self._owes_answer = False
 
@@ -80,7 +98,21 @@ class LoaderIteration:
 
     @property
     def is_trained_on(self) -> bool:
-        return self.trained or self.uses > 0
+        return self.trained or self.uses > 0 or self.is_continued
+
+    @property
+    def is_fetched_ahead(self) -> bool:
+        """Whether the first backward pass waited for more batches than any later one, as behind a prefetcher."""
+        return self._first_gap > self._widest_gap > 0
+
+    def note_use(self) -> None:
+        gap, self._batches_at_use = self.batches - self._batches_at_use, self.batches
+        if not self.uses:
+            self._first_gap = gap
+        elif gap > self._widest_gap:
+            self._widest_gap = gap
+        self.uses += 1
+        self.used_until = self.info.after
 
     @property
     def counts_as_epoch(self) -> bool:

@@ -18,6 +18,7 @@ from paceline._internal.data.device_prefetch import BatchMover
 from paceline._internal.data.iteration import LoaderIteration, LoaderListener, active_iterations
 from paceline._internal.data.loader_attributes import LoaderAttributes
 from paceline._internal.data.loader_state import LoaderState
+from paceline._internal.data.origin import Origin
 from paceline._internal.data.sampler_state import Order
 from paceline._internal.data.samplers import sampler_chain
 from paceline._internal.data.sources.base import BatchSource, SourceStart
@@ -176,6 +177,18 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
 
     def batches(self, pad: bool = True) -> Iterator[Any]:
         """One iteration. With `pad=False`, no batch mixes real and repeated samples."""
+        origin = Origin()
+        has_batches = self.owner is None or self.owner.iteration_requested(self, origin)
+        iterator = self._iterate(pad, origin, has_batches)
+        origin.watch(iterator)
+        return iterator
+
+    def _iterate(self, pad: bool, origin: Origin, has_batches: bool) -> Iterator[Any]:
+        if not has_batches:
+            return
+        origin.begin()
+        if self.owner is not None:
+            self.owner.iteration_begins(self, origin)
         if self._leave_spent_epoch():
             return
         outer = active_iterations.over(self)
@@ -183,7 +196,7 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         # At exit, Python closes a live iterator after it has emptied this module's names.
         is_finalizing = sys.is_finalizing
         random_before = None if self.choose_seed is None else rng.capture(self.device)
-        current, items, item = self._begin(pad)
+        current, items, item, stop = self._begin(pad, origin)
         mover = BatchMover.to(self.device, self.non_blocking, self.pin_memory) if self.uses_side_stream else None
         if (preload := self.preload if mover is None else mover.start) is not None:
             items = ((info, preload(batch)) for info, batch in items)
@@ -211,6 +224,9 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
                         if self.owner is not None:
                             self.owner.batch_ends(current, is_complete)
                         current.answer_idle_ranks()  # Only now, since a callback may have communicated.
+                if stop is not None and info.after >= stop and item is not None:
+                    return
+            current.is_exhausted = True
             self.progress.finish(current)
         finally:
             if not is_finalizing():
@@ -230,6 +246,8 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         if outer is not None and not outer.is_closed and not current.trained and outer not in active_iterations:
             self.progress.return_to(outer)
             active_iterations.activate(outer)
+        if self.owner is not None:
+            self.owner.iteration_ends(current)
 
     def _seed_after(self, seed: int) -> None:
         rng.reseed(rng.derive_seed(seed, "after", rng.seed_offset()), self.device)
@@ -256,11 +274,15 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         progress.set_epoch(saved["epoch"])
         progress.order.load_state_dict(saved["order"])
         progress.epoch, progress.pending = saved["epoch"] + 1, None
+        progress.is_epoch_given = False
         if seed is not None:
-            self._seed_after(seed)
+            self._seed_after(saved.get("seed_after") or seed)
         return True
 
-    def _begin(self, pad: bool) -> tuple[LoaderIteration, Iterator[InfoAndBatch], InfoAndBatch | None]:
+    def _begin(
+        self, pad: bool, origin: Origin
+    ) -> tuple[LoaderIteration, Iterator[InfoAndBatch], InfoAndBatch | None, int | None]:
+        """Returns the iteration, its batches, the first of them, and the position at which it ends early."""
         progress = self.progress
         is_epoch_given = progress.begin_epoch()
         saved, progress.pending = progress.pending or {}, None
@@ -271,6 +293,8 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         if seed is None:
             self._synchronize(peers)
         current = progress.unfinished = LoaderIteration(self, progress.epoch, peers, seed, self.joined)
+        current.origin, current.is_epoch_given = origin, is_epoch_given
+        current.is_continued = saved.get("is_continued", False)
         current.may_reshuffle = not (is_epoch_given or progress.order.script_may_set_epoch)
         current.order_at_start = progress.order.state_dict()
         start = SourceStart(peers, seed, self.skip_batches, pad=pad, joined=self.joined)
@@ -280,7 +304,7 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         if saved.get("random_at_start") is None:
             current.random_at_start = rng.capture() if seed is None else None
             items = self.batch_source.open(start)
-            return current, items, next(items, None)
+            return current, items, next(items, None), saved.get("stop")
         # Draw the order, and the batch that had been read ahead, with the generators as they were then.
         current.random_at_start = saved["random_at_start"]
         skipped = start.consumed or self.skip_batches * self.batch_source.sharder.batches_per_round
@@ -289,7 +313,7 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         with rng.preserved():
             rng.restore(saved["random_at_start"])
             items = self.batch_source.open(start)
-            return current, items, next(items, None)
+            return current, items, next(items, None), saved.get("stop")
 
     def _synchronize(self, peers: Group) -> None:
         for kind in self.rng_types:

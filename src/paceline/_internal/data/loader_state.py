@@ -56,6 +56,10 @@ class LoaderState:
         self.set_epoch(self.next_epoch())
         return is_given
 
+    def skip_spent_epoch(self) -> None:
+        if self.pending is not None and self.pending.get("is_spent"):
+            self.set_epoch(self.pending["epoch"] + 1)
+
     def return_to(self, outer: LoaderIteration) -> None:
         """Another iteration has come and gone in the middle of this one."""
         self.set_epoch(outer.epoch)
@@ -68,12 +72,13 @@ class LoaderState:
             self.epoch, self.unfinished = current.epoch + 1, None
             self.order.note_own_changes()
 
-    def state_dict(self, ranks: int) -> Saved:
+    def state_dict(self, ranks: int, is_left: bool = False) -> Saved:
+        """With `is_left`, the script is done with the unfinished iteration."""
         if self.pending is not None:
             return dict(self.pending)
         state = {"epoch": self.epoch, "seed": self.seed, "processes": ranks, "consumed": 0, "step_start": 0}
         current = self.unfinished
-        if current is None or not (current.is_trained_on or current in active_iterations):
+        if current is None or is_left or not (current.is_trained_on or current in active_iterations):
             epoch = self.epoch + (current is not None and current.counts_as_epoch)
             return state | {"epoch": epoch, "order": self.order.state_dict()}
         info, step = current.info, current.info.step
@@ -108,7 +113,7 @@ class LoaderState:
 
 def for_checkpoint(saved: Saved, is_at_end: bool, restart_epoch: bool) -> tuple[Saved, bool]:
     """The state to store, and whether the loop was on the last batch of the epoch before that state's."""
-    state = dict(saved)
+    state = {name: value for name, value in saved.items() if name not in ("is_continued", "stop", "seed_after")}
     if state.pop("is_spent", False):
         state["epoch"], is_at_end = state["epoch"] + 1, True
     if restart_epoch:
@@ -119,9 +124,14 @@ def for_checkpoint(saved: Saved, is_at_end: bool, restart_epoch: bool) -> tuple[
     return state, is_at_end
 
 
-def at_end_of_previous_epoch(state: Saved) -> Saved:
-    """The next iteration gives no batch, so that the code after the loop runs."""
-    return state | {"epoch": state["epoch"] - 1, "is_spent": True}
+def at_end_of_previous_epoch(state: Saved, seed_after: int | None) -> Saved:
+    """The next iteration gives no batch, so that the code after the loop runs, from `seed_after` if there is one."""
+    return state | {"epoch": state["epoch"] - 1, "is_spent": True, "seed_after": seed_after}
+
+
+def in_training_loop(state: Saved, stop: int | None) -> Saved:
+    """The next iteration continues a training loop, and ends at the position `stop`, where the script would leave."""
+    return state | {"is_continued": True, "stop": stop}
 
 
 def for_another_rank(state: Saved) -> Saved:

@@ -15,8 +15,10 @@ from paceline._internal.core.kwargs_handlers import GradientAccumulationPlugin
 from paceline._internal.core.settings import Resolved
 from paceline._internal.data.iteration import LoaderIteration, LoaderListener, active_iterations
 from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.data.origin import Origin
 from paceline._internal.loop.batch_use import BatchUse
 from paceline._internal.loop.callbacks.registry import CallbackList, Methods
+from paceline._internal.loop.epochs import Epochs
 from paceline._internal.loop.global_batch import GlobalBatchSteps
 from paceline._internal.loop.loss_weighting import Contribution, Weight, known_value
 from paceline._internal.loop.padding_batches import BufferGuard, gradients_discarded
@@ -48,7 +50,7 @@ class StepCoordinator(LoaderListener, StepControl):
         self.steps = 0
         self.is_joined = False
         self.finished_iteration: LoaderIteration | None = None
-        self._batch_use = BatchUse()
+        self.forget_loops()
         self._buffer_guards: dict[LoaderIteration, BufferGuard] = {}
         self._batch_events: dict[LoaderIteration, tuple[BatchEvent, Methods]] = {}
         self._open_blocks = 0
@@ -65,7 +67,9 @@ class StepCoordinator(LoaderListener, StepControl):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Prepared objects leave this one out of their own copies."""
-        vars(self).update({"_batch_use": BatchUse()} | state)
+        vars(self).update(state)
+        if "epochs" not in state:
+            self.forget_loops()
         for loader in self.prepared.loaders:
             loader.report_to(self)
         for optimizer in self.prepared.optimizers:
@@ -90,13 +94,28 @@ class StepCoordinator(LoaderListener, StepControl):
         self.usage.forget_optimizers()
         self.steps = 0
         self.finished_iteration = None
-        self._batch_use = BatchUse()
+        self.forget_loops()
         self._stepped.clear()
         for method in self.callbacks.after_reset:
             method()
 
+    def forget_loops(self) -> None:
+        self.batch_use, self.epochs = BatchUse(), Epochs(self.prepared.loaders)
+
+    def iteration_requested(self, loader: Any, origin: Origin) -> bool:
+        self.epochs.names.setdefault(origin.name, False)
+        return all(method(loader, origin) for method in self.callbacks.allows_iteration)
+
+    def iteration_begins(self, loader: Any, origin: Origin) -> None:
+        for method in self.callbacks.before_iteration:
+            method(loader, origin)
+
+    def iteration_ends(self, current: LoaderIteration) -> None:
+        for method in self.callbacks.after_iteration:
+            method(current)
+
     def batch_begins(self, current: LoaderIteration, batch: Any) -> None:
-        self._batch_use.note_batch(current)
+        self.batch_use.note_batch(current, batch)
         self.strategy.batch_begins(current, batch)
         info, callbacks = current.info, self.callbacks
         if info.is_padding:
@@ -162,7 +181,7 @@ class StepCoordinator(LoaderListener, StepControl):
         if current is not None:
             current.needs_everyone()
             current.trained = True
-        self._batch_use.note_backward()
+        self.epochs.note_backward(self.batch_use.note_backward(current is not None))
         for method in self.callbacks.on_before_backward:
             method(loss)
         loss, weight = self.strategy.join_sequence_parts(loss, weight)
@@ -212,6 +231,9 @@ class StepCoordinator(LoaderListener, StepControl):
         with self.policy.step_context(optimizer):
             result = optimizer.run_step(closure, self.prepared.optimizers)
         self.strategy.after_step()
+        if is_new_step and not self.batch_use.has_backward:  # The script calls `loss.backward()` itself.
+            self.epochs.note_backward(self.batch_use.note_backward(self.policy.latest_iteration() is not None))
+        self.batch_use.note_step()
         self.usage.note_settled(optimizer)
         self.policy.is_mid_step = False
         if is_new_step:

@@ -9,6 +9,7 @@ from typing import Any
 from paceline._internal.core.callback import Callback
 from paceline._internal.core.errors import SettingError
 from paceline._internal.data.iteration import LoaderIteration
+from paceline._internal.data.origin import Origin
 
 Methods = tuple[Callable[..., None], ...]
 
@@ -29,6 +30,16 @@ class InternalCallback(Callback):
     def between_batches(self, current: LoaderIteration) -> None:
         """The loop has asked for its next batch. This comes after every `on_batch_end`."""
 
+    def allows_iteration(self, loader: Any, origin: Origin) -> bool:
+        """The script has called `iter` on a loader. Returns False to give it no batch."""
+        return True
+
+    def before_iteration(self, loader: Any, origin: Origin) -> None:
+        """The script has asked for an iteration's first batch."""
+
+    def after_iteration(self, current: LoaderIteration) -> None:
+        """An iteration is closed. An exception may have closed it on this rank alone."""
+
     def after_reset(self) -> None:
         """`free_memory` has forgotten the prepared objects, and set the step count to zero."""
 
@@ -46,6 +57,10 @@ class CallbackList:
     after_optimizer_step: Methods
     between_batches: Methods
     after_reset: Methods
+    # Pickles of version 0.1 lack these.
+    allows_iteration: tuple[Callable[..., bool], ...] = ()
+    before_iteration: Methods = ()
+    after_iteration: Methods = ()
 
     def __init__(self) -> None:
         self._use({})

@@ -1,0 +1,159 @@
+"""Bringing a resumed script back to the batch at which it was saved."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from paceline._internal.checkpoint import resume_warnings
+from paceline._internal.checkpoint.loop_position import Record
+from paceline._internal.data.iteration import LoaderListener, active_iterations
+from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.data.loader_state import LoaderState
+from paceline._internal.data.origin import Origin
+from paceline._internal.loop.coordinator import StepCoordinator
+from paceline._internal.loop.epochs import Loop
+from paceline._internal.runtime import rng
+
+
+class Replay(LoaderListener):
+    """Lasts from a `resume` in the middle of an epoch to the first backward pass.
+
+    The script starts that epoch again. The loops that it had finished get no batch, and what it does on the way to the
+    loop that was open is undone when it arrives there.
+
+    Args:
+        position: What `LoopPosition.record` gave.
+        records: What is loaded into each prepared loader.
+    """
+
+    def __init__(self, loop: StepCoordinator, position: Record, records: list[Record]) -> None:
+        self._loop, self._position = loop, position
+        self._loaders = {each.progress: each for each in loop.prepared.loaders}
+        self._order = list(self._loaders)
+        self._records = dict(zip(self._order, records, strict=False))
+        self._finished = [(each, Loop(self._order[each["loader"]], each["end"])) for each in position["finished"]]
+        loop.epochs.loops = [each for _, each in self._finished]
+        self._open = [self._order[index] for index in position.get("open", {}).get("loaders", ())]
+        self._is_at_end = any(self._records[each]["state"].get("is_spent") for each in self._open)
+        self._requests: dict[LoaderState, Origin] = {}
+        self._disturbed: set[LoaderState] = set()
+        self._random: rng.RandomState | None = None
+        self._schedule: _Schedule | None = None
+        self.has_arrived = False
+
+    @property
+    def is_past_save(self) -> bool:
+        """Whether the script may have run code that the saved run had not."""
+        return self.has_arrived and (self._is_at_end or not self._open)
+
+    def iteration_requested(self, loader: Any, origin: Origin) -> bool:
+        progress = loader.progress
+        self._note_start()
+        if self.has_arrived:
+            self._leave_if_unused(progress)
+        elif self._is_aside(origin):
+            return True
+        elif self._finished and self._finished[0][1].loader is progress and not self._is_open_loop(origin):
+            self._pass_finished_loop(progress, origin)
+            return False
+        elif not self._finished and not self._open:
+            self._arrive()
+        if progress in self._open and not self.has_arrived:
+            self._requests[progress] = origin
+        return True
+
+    def iteration_begins(self, loader: Any, origin: Origin) -> None:
+        progress = loader.progress
+        self._note_start()
+        if self.has_arrived:
+            peek = progress.unfinished
+            if progress in self._open and not self._is_at_end and peek is not None and peek.batches == 1:
+                self._disturbed.add(progress)
+                self._arrive(progress)
+        elif self._is_aside(origin):
+            self._disturbed.add(progress)
+            progress.pending = None
+        elif progress in self._open and (self._is_open_loop(origin) or not self._is_in_finished_loop(progress)):
+            self._arrive(progress)
+        else:
+            self._disturbed.add(progress)
+
+    def end(self) -> None:
+        for progress, origin in list(self._requests.items()):
+            if origin.is_dropped:
+                self._leave_if_unused(progress)
+        if not self.has_arrived and self._open:
+            resume_warnings.warn(resume_warnings.NOT_ARRIVED)
+
+    def _is_aside(self, origin: Origin) -> bool:
+        """The saved run only peeked or evaluated at this line."""
+        return self._position["names"].get(origin.name) is False
+
+    def _is_open_loop(self, origin: Origin) -> bool:
+        """Tells when a script has passed over the finished loops by itself."""
+        name = self._position.get("open", {}).get("name")
+        return origin.name == name and all(saved["name"] not in (name, None) for saved, _ in self._finished)
+
+    def _is_in_finished_loop(self, progress: LoaderState) -> bool:
+        index = self._order.index(progress)
+        return any(index in (saved["loader"], *saved["loaders"]) for saved, _ in self._finished)
+
+    def _note_start(self) -> None:
+        if self._random is None:
+            self._random = rng.capture(self._loop.strategy.process.device)
+            self._schedule = _Schedule(self._loop) if self._finished else None
+
+    def _pass_finished_loop(self, progress: LoaderState, origin: Origin) -> None:
+        self._finished.pop(0)[1].site = origin.site
+        self._disturbed.add(progress)
+        progress.is_epoch_given = False
+        # After a save between two loops, the code between them is either done or still to run.
+        if not self._finished and not self._open and not self._position["follows_work"]:
+            self._arrive()
+
+    def _arrive(self, begins: LoaderState | None = None) -> None:
+        if self._open and not self.has_arrived:
+            awaited = Loop(self._order[self._position["open"]["loader"]])
+            awaited.is_awaited = True
+            self._loop.epochs.loops.append(awaited)
+        self.has_arrived, self._finished = True, []
+        for progress in self._disturbed & self._records.keys():
+            loader: PreparedLoader = self._loaders[progress]
+            if progress is begins or active_iterations.over(loader) is None:
+                record = self._records[progress]
+                loader.load_state_dict(record["state"], position=record["has_position"])
+        if self._disturbed and self._random is not None:
+            rng.restore(self._random, self._loop.strategy.process.device)
+        if self._schedule is not None:
+            self._schedule.restore()
+        self._disturbed.clear()
+
+    def _leave_if_unused(self, progress: LoaderState) -> None:
+        """A `zip` whose first loader is at its end never asks the second for a batch."""
+        origin = self._requests.pop(progress, None)
+        if origin is not None and origin.begun is None and self._is_at_end:
+            record = self._records[progress]
+            progress.order.load_state_dict(record["order_at_save"])
+            if progress.next_epoch() == record["state"]["epoch"]:
+                progress.set_epoch(record["state"]["epoch"] + 1)
+
+
+class _Schedule:
+    """The schedulers and learning rates, which the code between two loops may advance a second time."""
+
+    def __init__(self, loop: StepCoordinator) -> None:
+        self._states = [(each, copy.deepcopy(each.state_dict())) for each in loop.prepared.schedulers]
+        groups = (group for each in loop.prepared.optimizers for group in each.param_groups if "lr" in group)
+        self._rates = [(group, copy.deepcopy(group["lr"])) for group in groups]
+
+    def restore(self) -> None:
+        for scheduler, state in self._states:
+            scheduler.load_state_dict(copy.deepcopy(state))
+        for group, rate in self._rates:
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate
