@@ -140,8 +140,7 @@ def with_side_iterator(script):
             script.step(a, b)
 
 
-@cases.on(1, 2)
-def test_loaders_side_by_side(folder):
+def check_loaders_side_by_side(folder):
     assert_exact(folder, zipped, [1, 2, 4, 5, 6])
     assert_exact(folder, zipped, slice(1, 4), how="checkpoint_every")
     assert_exact(folder, zipped_short_first, [2, 3, 4])
@@ -208,8 +207,7 @@ def in_turns(script):
             script.step(next(others))
 
 
-@cases.on(1, 2)
-def test_one_loop_after_another(folder):
+def check_one_loop_after_another(folder):
     assert_exact(folder, a_then_b, [4, 5, 6, 8, 10, 11, 18])
     assert_exact(folder, a_then_b, slice(3, 12, 2), how="checkpoint_every")
     assert_exact(folder, with_work_between, [4, 5, 10, 11, 12])
@@ -251,8 +249,7 @@ def one_step_each(script):
             break
 
 
-@cases.on(1, 2)
-def test_epochs_that_end_early(folder):
+def check_epochs_that_end_early(folder):
     assert_exact(folder, sliced, [3, 4, 5])
     assert_exact(folder, broken_off_then_b, [3, 5, 6, 7])
     assert_exact(folder, left_by_step, [1, 5, 6], MODES[:1])
@@ -302,6 +299,15 @@ def in_windows(script):
             script.step(*window)
 
 
+def drawing_first(script):
+    for _ in script.epochs():
+        offset = torch.randint(9, ())
+        for a in script.a:
+            script.step(a + offset)
+        for b in script.b:
+            script.step(b)
+
+
 def without_loader(script):
     for step in range(script.start.step, 4):
         script.step(torch.tensor([step]))
@@ -309,8 +315,7 @@ def without_loader(script):
             b.sum()
 
 
-@cases.on(1, 2)
-def test_other_ways_to_take_batches(folder):
+def check_other_ways_to_take_batches(folder):
     assert_exact(folder, peeking, [1, 4, 6])
     assert_exact(folder, while_true, [3, 4, 9])
     assert_exact(folder, restarting, [2, 3, 4, 5])
@@ -347,14 +352,55 @@ def sampled(script):
         script.step(next(iter(script.a)))
 
 
-@cases.on(1, 2)
-def test_a_position_that_cannot_be_known_gets_a_warning(folder):
+def check_a_position_that_cannot_be_known_gets_a_warning(folder):
     assert_warns(folder, cycled, [2, 4, 6], "itertools.cycle")
     assert_warns(folder, prefetched, [1, 2, 4, 6], "prefetcher")
     assert_warns(folder, listed, [2], "list(loader)")
     assert_warns(folder, sampled, [2], "next(iter(loader))", is_same=True)
     results = resumed_runs(folder / "periodic", sampled, slice(1, 3), "checkpoint_every")
     assert all(is_same for is_same, _ in results.values())
+
+
+@cases.on(1)
+def test_loaders_side_by_side(folder):
+    check_loaders_side_by_side(folder)
+
+
+@cases.on(1)
+def test_one_loop_after_another(folder):
+    check_one_loop_after_another(folder)
+
+
+@cases.on(1)
+def test_epochs_that_end_early(folder):
+    check_epochs_that_end_early(folder)
+
+
+@cases.on(1)
+def test_other_ways_to_take_batches(folder):
+    check_other_ways_to_take_batches(folder)
+
+
+@cases.on(1)
+def test_a_position_that_cannot_be_known_gets_a_warning(folder):
+    check_a_position_that_cannot_be_known_gets_a_warning(folder)
+
+
+@cases.on(2)
+def test_some_of_those_on_two_processes(folder):
+    assert_exact(folder, zipped, [5])
+    assert_exact(folder, drawing_first, [6], MODES[1:])
+    assert_exact(folder, a_then_b, [11], MODES[:1])
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_all_of_those_on_two_processes(folder):
+    check_loaders_side_by_side(folder / "0")
+    check_one_loop_after_another(folder / "1")
+    check_epochs_that_end_early(folder / "2")
+    check_other_ways_to_take_batches(folder / "3")
+    check_a_position_that_cannot_be_known_gets_a_warning(folder / "4")
 
 
 def saving_between_loops(script):

@@ -175,7 +175,7 @@ class Positions(InternalCallback):
                 "follows_work": self._has_work_since_loop_end(),
             }
         elif records and self._loaded and "loop" in self._loaded[0] and "finished" not in self._loaded[0]["loop"]:
-            records[0]["loop"] = self._loaded[0]["loop"]
+            records[0]["loop"] = self._loaded[0]["loop"] | {"seed_after": None}
         if records:
             records[0]["has_stray_step"] = loop.batch_use.has_stray_step
         return records
@@ -229,6 +229,12 @@ class Positions(InternalCallback):
         if spent is not None and not saved:
             loop.epochs.loops = [Loop(spent)]
         return epoch
+
+    def end_skipped_loop(self) -> None:
+        """Once the generators are loaded, seed them as the end of the saved loop would have, if it is not replayed."""
+        seed = self._loaded[0].get("loop", {}).get("seed_after") if self._loaded else None
+        if seed is not None and self._loop.global_batch_size.value is not None:
+            self._loop.prepared.loaders[0].seed_after_loop(seed)
 
     def _state_to_continue(self, index: int, record: Record, position: bool) -> loader_state.Saved:
         loader, state = self._loop.prepared.loaders[index], record["state"]

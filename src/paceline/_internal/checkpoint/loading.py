@@ -232,7 +232,10 @@ class CheckpointLoader:
             step()
         for parameter in [] if self._engines else run.loop.prepared.parameters():
             parameter.grad = None  # It belongs to weights that are gone.
-        return rank_state.restore(run, self._own, self._position)
+        start = rank_state.restore(run, self._own, self._position)
+        if self._position:
+            run.positions.end_skipped_loop()
+        return start
 
     def _has(self, name: str) -> bool:
         return any(file == name or file.startswith(f"{name}/") for file in self._checkpoint.files)

@@ -93,6 +93,7 @@ class LoopPosition:
                 "epoch": epochs.epoch + 1,
                 "is_guessed": epochs.is_guessed or epochs.repeats_first_loader,
                 "previous": saved(ends),
+                "seed_after": self.seed_after if self.at_end else None,
                 "is_end_assumed": epochs.previous is None,
             }
         record |= {"epoch": epochs.epoch, "given": epochs.given, "previous": saved(epochs.previous)}

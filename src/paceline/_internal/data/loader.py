@@ -240,7 +240,7 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         self._note_end(current)
         active_iterations.discard(current)
         if current.seed is not None and current.trained:
-            self._seed_after(current.seed)
+            self.seed_after_loop(current.seed)
         elif random_before is not None and not current.is_trained_on:
             rng.restore(random_before, self.device)
         if outer is not None and not outer.is_closed and not current.trained and outer not in active_iterations:
@@ -249,7 +249,7 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         if self.owner is not None:
             self.owner.iteration_ends(current)
 
-    def _seed_after(self, seed: int) -> None:
+    def seed_after_loop(self, seed: int) -> None:
         rng.reseed(rng.derive_seed(seed, "after", rng.seed_offset()), self.device)
 
     def _enter(self, current: LoaderIteration, info: BatchInfo, batch: Any, upcoming: InfoAndBatch | None) -> None:
@@ -260,10 +260,10 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         if upcoming is None:
             self.progress.finish(current)
         active_iterations.activate(current)
-        if self.owner is not None:
-            self.owner.batch_begins(current, batch)
         if current.seed is not None:
             rng.reseed(rng.derive_seed(current.seed, "batch", info.position), self.device)
+        if self.owner is not None:
+            self.owner.batch_begins(current, batch)
 
     def _leave_spent_epoch(self) -> bool:
         """After a save on an epoch's last batch, an empty iteration lets the code after the loop run."""
@@ -276,7 +276,7 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         progress.epoch, progress.pending = saved["epoch"] + 1, None
         progress.is_epoch_given = False
         if seed is not None:
-            self._seed_after(saved.get("seed_after") or seed)
+            self.seed_after_loop(saved.get("seed_after") or seed)
         return True
 
     def _begin(

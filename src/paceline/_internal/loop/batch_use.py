@@ -20,14 +20,11 @@ class BatchUse:
         has_backward: A backward pass has been noted since the latest step.
     """
 
-    def __init__(self, has_stray_step: bool = False) -> None:
-        self.has_stray_step, self.has_backward = has_stray_step, False
+    def __init__(self) -> None:
+        self.has_stray_step = self.has_backward = False
         self._fetched: dict[Any, LoaderIteration] = {}  # Since the latest backward pass, for each loader.
         self._first_batches: dict[Any, list[weakref.ref[torch.Tensor]]] = {}
         self._trains_on_loaders = self._is_stray = self._finishes_window = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BatchUse, ()
 
     def note_batch(self, current: LoaderIteration, batch: Any) -> None:
         progress = current.loader.progress

@@ -63,13 +63,15 @@ class StepCoordinator(LoaderListener, StepControl):
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no loop."""
         state: dict[str, Any] = vars(self) | {"_buffer_guards": {}, "_batch_events": {}, "finished_iteration": None}
+        del state["batch_use"]
+        state["epochs"] = self.epochs.epoch + bool(self.epochs.loops)
         return state | {"_open_blocks": 0, "_unsynced_blocks": 0, "_overflows": None, "_step_iterations": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Prepared objects leave this one out of their own copies."""
         vars(self).update(state)
-        if "epochs" not in state:
-            self.forget_loops()
+        self.forget_loops()
+        self.epochs.epoch = state.get("epochs", 0)
         for loader in self.prepared.loaders:
             loader.report_to(self)
         for optimizer in self.prepared.optimizers:

@@ -102,9 +102,6 @@ class Epochs:
         self._loaders_at_start = len(loaders)
         self._has_trained = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"loops": []}
-
     def note_backward(self, used: list[LoaderIteration]) -> None:
         members = self.loops[-1].members if self.loops else {}
         for each in used:
