@@ -114,7 +114,7 @@ class Epochs:
     def is_inside_batch(self, current: LoaderIteration) -> bool:
         """Whether the script asks this iteration for a batch in the middle of the code for another loader's."""
         last = self.loops[-1] if self.loops else None
-        first = last and last.members.get(last.first)
+        first = None if last is None else last.members.get(last.first)
         if last is None or first is None or first is current or first.is_closed:
             return False
         return last.members.get(current.loader.progress) is current
