@@ -31,6 +31,7 @@ from paceline._internal.core.kwargs_handlers import (
 from paceline._internal.core.settings import Resolved, conflict
 from paceline._internal.core.settings import training as settings
 from paceline._internal.loop.callbacks.check_recorder import CheckRecorder, is_recording, save_nothing
+from paceline._internal.loop.callbacks.replica_check import ReplicaCheck
 from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import process
@@ -90,6 +91,8 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
             advances it once for each rank.
         fast_path: Pass False to turn off fused optimizer kernels, DDP's bucket views and copying batches ahead.
         shard_optimizer: Whether, under DDP, each rank keeps and updates only its shard of the optimizers' state.
+        replica_check_every: Compare the ranks' copies of the weights after every so many optimizer steps and before
+            each save, and warn if they differ. The default is 200. Pass 0 to turn that off, and the check of streams.
         checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps, and before
             SIGTERM ends the job.
         optimize: True to apply every speed and memory optimisation that checks out on the model and the device, or the
@@ -159,6 +162,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         strategy: CustomStrategy | None = None,
         checkpoint_every: int | None = None,
         optimize: bool | str | Sequence[str] | None = None,
+        replica_check_every: int | None = None,
         fp8_config: Mapping[str, Any] | None = None,
         kwarg_handlers: Sequence[KwargsHandler] | None = None,
     ) -> None:
@@ -195,6 +199,9 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         self._loop = StepCoordinator(self._strategy, plugin, batch_size)
         for callback in self._strategy.callbacks():
             self.add_callback(callback)
+        self._replica_check_every = settings.REPLICA_CHECK_EVERY.resolve(replica_check_every).value
+        if self._replica_check_every and self.num_processes > 1:
+            self.add_callback(ReplicaCheck(self._loop, self._replica_check_every))
         self.state = AcceleratorState.of(self._strategy, dynamo_plugin or TorchDynamoPlugin(dynamo_backend))
         self.gradient_state = GradientState.of(self._loop.policy)
         show_states(self._loop, state=self.state, gradient_state=self.gradient_state)

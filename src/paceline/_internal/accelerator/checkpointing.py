@@ -221,6 +221,7 @@ class Checkpointing(AcceleratorBase):
         if warning := sagemaker.loss_warning(save_directory):
             self._loop.usage.warnings.once("model not uploaded", warning)
         on_each_node = self.project_configuration.save_on_each_node
+        self._loop.before_save(save_directory)
         save_model(self._strategy, model, save_directory, max_shard_size, safe_serialization, on_each_node)
 
 

@@ -84,6 +84,7 @@ class CheckpointManager:
         self._async_saver.finish(world)
         target, number, afterwards = self._target(output_dir)
         self._warn_if_mid_step()
+        run.loop.before_save(target, may_wait=blocking)
         async_group = None if blocking else background_group(world)
         transaction = Transaction(target, world, project.save_on_each_node)
         with transaction.discarded_on_error():

@@ -297,7 +297,7 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         current.is_continued = saved.get("is_continued", False)
         current.may_reshuffle = not (is_epoch_given or progress.order.script_may_set_epoch)
         current.order_at_start = progress.order.state_dict()
-        start = SourceStart(peers, seed, self.skip_batches, pad=pad, joined=self.joined)
+        start = SourceStart(peers, seed, self.skip_batches, pad=pad, joined=self.joined, epoch=progress.epoch)
         if saved.get("consumed"):
             start.consumed, start.step_start = saved["consumed"], saved["step_start"]
             current.snapshot = start.snapshot = Snapshot(*saved["snapshot"]) if saved.get("snapshot") else None

@@ -88,6 +88,15 @@ class StepCoordinator(LoaderListener, StepControl):
         """Whether every prepared optimizer has taken the latest step."""
         return len(self._stepped) >= len(self.prepared.optimizers)
 
+    @property
+    def latest_optimizer(self) -> AcceleratedOptimizer:
+        """The one that has stepped last."""
+        return self._stepped[-1]
+
+    def before_save(self, place: object, may_wait: bool = True) -> None:
+        for method in self.callbacks.before_save:
+            method(str(place), may_wait)
+
     def reset(self) -> None:
         self.end_step()
         self.prepared.clear()

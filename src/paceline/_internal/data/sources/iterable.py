@@ -143,7 +143,8 @@ def _checked(batches: Iterator[Any], iteration: StreamIteration) -> Iterator[Inf
 
 
 def _shared_seed() -> torch.Tensor:
-    return torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+    seed: torch.Tensor = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
+    return seed
 
 
 def _next_worker_seed(loader: DataLoader[Any]) -> int:

@@ -40,6 +40,9 @@ class InternalCallback(Callback):
     def after_iteration(self, current: LoaderIteration) -> None:
         """An iteration is closed. An exception may have closed it on this rank alone."""
 
+    def before_save(self, place: str, may_wait: bool) -> None:
+        """This rank is about to save weights to `place`, perhaps alone. A save in the background must not wait."""
+
     def after_reset(self) -> None:
         """`free_memory` has forgotten the prepared objects, and set the step count to zero."""
 
@@ -61,6 +64,7 @@ class CallbackList:
     allows_iteration: tuple[Callable[..., bool], ...] = ()
     before_iteration: Methods = ()
     after_iteration: Methods = ()
+    before_save: Methods = ()
 
     def __init__(self) -> None:
         self._use({})

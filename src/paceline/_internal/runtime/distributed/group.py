@@ -201,10 +201,10 @@ class PendingAny:
         return holders > 0
 
 
-def describe_by_rank(values: list[Any]) -> str:
+def describe_by_rank(values: list[Any] | dict[int, Any]) -> str:
     """Text such as "(2, 3) on rank 0; (3, 2) on ranks 1, 2", short however many ranks there are."""
     ranks: dict[str, list[str]] = {}
-    for rank, value in enumerate(values):
+    for rank, value in values.items() if isinstance(values, dict) else enumerate(values):
         ranks.setdefault(str(value), []).append(str(rank))
     return "; ".join(
         f"{value} on rank{'s' * (len(names) > 1)} {', '.join(names[:8])}{', ...' * (len(names) > 8)}"

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from paceline._internal.strategies.ddp.trainable import WrapperFollower, followers
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def before_forward(wrapper: DistributedDataParallel, inputs: Any) -> None:
     follower = followers.get(wrapper)
     if isinstance(follower, WrapperFollower) and torch.is_grad_enabled():

@@ -24,7 +24,7 @@ def follow_changes(model: nn.Module, whole: list[str], world: Group) -> None:
     model.register_forward_pre_hook(_before_forward, prepend=True)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_forward(model: nn.Module, inputs: Any) -> None:
     if (follower := _followers.get(model)) is not None:
         follower.before_forward(model)
