@@ -36,7 +36,7 @@ def callables():
             for member, method in inspect.getmembers(value, inspect.isroutine) if isinstance(value, type) else ():
                 is_own = member[0] != "_" and (getattr(method, "__module__", None) or "").startswith("paceline.")
                 # A new class that derives from a released one's base adds only the methods that it defines itself.
-                is_new = name not in released and not is_of_released_base(method, value, released)
+                is_new = is_own and name not in released and not is_of_released_base(method, value, released)
                 is_public = name == "Accelerator" or is_new or f"{name}:{member}" in released
                 if is_own and is_public and method not in found.values():
                     found[f"{name}.{member}"] = method
