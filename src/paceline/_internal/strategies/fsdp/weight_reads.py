@@ -26,7 +26,7 @@ _LIBRARIES = ("builtins", "torch", "torchao", "transformers", "peft", "diffusers
 
 class _GatherWhereMixed(TorchFunctionMode):
     def __init__(self, casts: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._casts = casts
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,7 +52,7 @@ def _whole(shard: Any, dtype: torch.dtype | None) -> Tensor:
         shard = shard.to(mesh.device_type)
     whole: Tensor = shard.full_tensor(grad_placements=[Partial()] * mesh.ndim)
     if whole.requires_grad:
-        whole.register_hook(lambda gradient: gradient / mesh.size())  # type: ignore[no-untyped-call]
+        whole.register_hook(lambda gradient: gradient / mesh.size())
     return whole if dtype is None or not whole.is_floating_point() else whole.to(dtype)
 
 
