@@ -18,17 +18,22 @@ def _field(text):
         return name, value
 
 
+def _show_progress(done):
+    print(f"{done} programs run", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=5000, help="How many different programs to run.")
     parser.add_argument("--seed", type=int, default=1, help="Another seed gives other programs.")
+    parser.add_argument("--workers", type=int, default=2, help="How many programs to run at a time.")
     parser.add_argument("fixed", nargs="*", type=_field, metavar="FIELD=VALUE", help="As in processes=2 or loop=zip.")
     arguments = parser.parse_args()
-    if arguments.count < 1:
-        parser.error("--count must be at least 1.")
+    if min(arguments.count, arguments.workers) < 1:
+        parser.error("--count and --workers must be at least 1.")
     try:
         search = Search(**dict(arguments.fixed))
-        search.run(arguments.count, arguments.seed, lambda done: print(f"{done} programs run", flush=True))
+        search.run(arguments.count, arguments.seed, arguments.workers, _show_progress)
     except ProgramFails as failure:
         sys.exit(str(failure))
     print(search.report())

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from paceline import PacelineError, PacelineWarning
+from paceline import Accelerator, PacelineError, PacelineWarning
 from paceline._internal.data.loader import PreparedLoader
 from tests.programs.plain import PlainAccelerator
 from tests.programs.script import HEADER
@@ -55,7 +55,7 @@ def with_paceline(script, folder=None, stops=False):
         return map(lambda batch: given.append(batch.tolist()) or batch, batches_of(loader))  # noqa: C417
 
     with patch.object(PreparedLoader, "__iter__", noted_batches):
-        names = _execute(script, run, randn=randn, folder=folder, stops=stops)
+        names = _execute(script, run, Accelerator=Accelerator, randn=randn, folder=folder, stops=stops)
         accelerator = names.get("accelerator")
         names.clear()  # This closes the iterators that the script still holds.
         if accelerator is not None and not run.crash:

@@ -2,8 +2,11 @@
 
 import collections
 import contextlib
+import hashlib
 import itertools
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 
@@ -14,13 +17,16 @@ from tests.programs.program import programs
 # A search must not pass because it has excused its programs.
 MOST_EXCUSED = 0.25
 _SECONDS_TO_SHRINK = 180
-_DRAWS_AT_A_TIME = 250
+_PROGRAMS_AT_A_TIME = 250
 
 
 class ProgramFails(AssertionError):
     def __init__(self, program, reason):
-        super().__init__(f"This program fails. {reason}\n\n{script.for_a_reader(program)}")
+        super().__init__(program, reason)
         self.program, self.reason = program, reason
+
+    def __str__(self):
+        return f"This program fails. {self.reason}\n\n{script.for_a_reader(self.program)}"
 
 
 class _Enough(BaseException):
@@ -33,19 +39,19 @@ class Search:
     def __init__(self, **fixed):
         self.fixed = fixed
         self.verdicts = {}
-        self._shrinks_until = None
 
-    def run(self, count, first_seed=0, on_progress=None):
+    def run(self, count, first_seed=0, workers=1, on_progress=None):
         """Raises `ProgramFails` with the smallest program that it can find."""
-        with contextlib.closing(Judge()) as judge:
-            for draws in itertools.count():
+        seeds = (f"{first_seed}.{each}" for each in itertools.count())
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+            while missing := min(count - len(self.verdicts), workers * _PROGRAMS_AT_A_TIME):
+                shares = [len(range(worker, missing, workers)) for worker in range(min(workers, missing))]
                 before = len(self.verdicts)
-                self._draw(judge, count, f"{first_seed}.{draws}")
+                for found in list(pool.map(self._judge_more, shares, seeds)):
+                    self.verdicts |= found
                 assert len(self.verdicts) > before, f"Only {before} programs were found with these fields."
                 if on_progress:
                     on_progress(len(self.verdicts))
-                if len(self.verdicts) == count:
-                    break
         assert self.share(EXCUSED, REFUSED, INVALID) <= MOST_EXCUSED, f"Too many are excused.\n{self.report()}"
         return self
 
@@ -59,10 +65,13 @@ class Search:
             rows.append(f"{count:6} {count / len(self.verdicts):6.1%}  {': '.join(filter(None, verdict))}")
         return "\n".join(rows)
 
-    def _draw(self, judge, count, draws_seed):
+    def _judge_more(self, count, draws_seed):
+        """The verdicts on up to `count` new programs."""
+        found, shrinks_until = {}, None
+
         @seed(draws_seed)
         @settings(
-            max_examples=_DRAWS_AT_A_TIME,
+            max_examples=2 * _PROGRAMS_AT_A_TIME,
             database=None,
             deadline=None,
             phases=[Phase.generate, Phase.shrink],
@@ -72,16 +81,20 @@ class Search:
         )
         @given(programs(**self.fixed))
         def check(program):
-            key = program.processes, script.for_a_reader(program)
-            if key not in self.verdicts:
-                if not self._shrinks_until and len(self.verdicts) == count:
+            nonlocal shrinks_until
+            key = program.processes, hashlib.sha256(script.for_a_reader(program).encode()).digest()
+            if key in self.verdicts:
+                return
+            if key not in found:
+                if not shrinks_until and len(found) == count:
                     raise _Enough
-                if self._shrinks_until and time.monotonic() > self._shrinks_until:
+                if shrinks_until and time.monotonic() > shrinks_until:
                     return
-                self.verdicts[key] = judge(program)
-            if self.verdicts[key].outcome == FAILS:
-                self._shrinks_until = self._shrinks_until or time.monotonic() + _SECONDS_TO_SHRINK
-                raise ProgramFails(program, self.verdicts[key].reason)
+                found[key] = judge(program)
+            if found[key].outcome == FAILS:
+                shrinks_until = shrinks_until or time.monotonic() + _SECONDS_TO_SHRINK
+                raise ProgramFails(program, found[key].reason)
 
-        with contextlib.suppress(_Enough):
+        with contextlib.closing(Judge()) as judge, contextlib.suppress(_Enough):
             check()
+        return found
