@@ -9,6 +9,7 @@ from tests.programs import parts
 # What a run is compared with.
 PLAIN, OTHER_RANKS, UNBROKEN = "plain PyTorch", "the run on one process", "the unbroken run"
 ANY = (PLAIN, OTHER_RANKS, UNBROKEN)
+_RESUMED = "The resumed run may differ from an unbroken one: "
 
 
 class Excuse(NamedTuple):
@@ -56,6 +57,25 @@ WARNINGS = [
         (UNBROKEN,),
     ),
     Excuse("unfinished step", r"left an optimizer step unfinished", lambda p: p.global_batches and _leaves_a_step(p)),
+    Excuse(
+        "resumed with an unknown position",
+        _RESUMED + "the script trains on batches that no open loop",
+        lambda p: p.loop in {*parts.HOLD_BATCHES, "first batches"},
+        (UNBROKEN,),
+    ),
+    Excuse(
+        "resumed behind a prefetcher",
+        _RESUMED + "the loop had fetched more",
+        lambda p: p.loop == "prefetch",
+        (UNBROKEN,),
+    ),
+    Excuse("resumed in a cycle", _RESUMED + "itertools.cycle repeats", lambda p: "cycle" in p.loop, (UNBROKEN,)),
+    Excuse(
+        "resumed with several loops over one loader",
+        _RESUMED + "the script trains on one loader in several loops",
+        lambda p: p.loop == "twice",
+        (UNBROKEN,),
+    ),
     Excuse(
         "idle evaluation",
         r"half or more of this loader's batches were padding",

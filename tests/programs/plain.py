@@ -5,6 +5,7 @@ Any shuffle and any noise is as right as another, so it takes both from the run 
 """
 
 import contextlib
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -69,7 +70,7 @@ class PlainAccelerator:
             given.step, given.zero_grad = self._at_step_end(given.step), self._at_step_end(given.zero_grad)
             given.consolidate_state_dict = lambda to: None
         elif self.step_with_optimizer:
-            return Scheduler(self._at_step_end(given.step, self.advances))
+            return SimpleNamespace(step=self._at_step_end(given.step, self.advances))
         return given
 
     def _at_step_end(self, method, times=1):
@@ -122,9 +123,8 @@ class PlainAccelerator:
     def resume(self):
         return 0, 0
 
-
-class Scheduler(NamedTuple):
-    step: object
+    def saved_position(self):
+        return SimpleNamespace(step=0)
 
 
 class Loader:

@@ -131,7 +131,7 @@ def made_right(program):
     if p.optimizer == "RMSprop":
         p.after_step = _without(p.after_step, {"moments halved"})
     if p.groups == "one added later":  # A scheduler has a rate for each group that it was built with.
-        p.scheduler, p.stop = None, None
+        p.scheduler = None
     if not p.has_epochs:
         p.epochs, p.between_epochs = 1, None
         p.scheduling = p.scheduling.replace("prepared by epoch", "prepared").replace("by epoch", "unprepared")
@@ -156,8 +156,8 @@ def _make_stop_right(p):
     has_weights_without_gradients = p.frozen_when or p.does({"gradient dropped", *parts.KEEP_GRADIENTS})
     if p.stop and p.zero_grad == "in place" and has_weights_without_gradients:
         p.zero_grad = "after step"
-    if p.stop and p.groups == "one left out":  # Its gradient grows for ever, and counts in the norm.
-        p.groups = "one"
+    if p.stop and p.groups in ("one left out", "one added later"):  # Nothing resets that weight's gradient.
+        p.before_step = _without(p.before_step, {"clipped norm", "clipped by torch", *parts.KEEP_GRADIENTS})
     if p.stop and p.loop == "twice":  # Only the script can know which of its two loops it was in.
         p.stop = "after an epoch"
     draws = p.order in ("shuffled", "own generator") or p.input_noise or p.does(parts.NOISE)

@@ -18,6 +18,7 @@ from paceline import Accelerator, DistributedDataParallelKwargs
 folder, stops = "run", "--stop" in sys.argv
 torch.set_default_dtype(torch.float64)
 """
+_ADD_GROUP = "first.add_param_group({'params': weights[:1]})"
 
 
 def write(p):
@@ -117,6 +118,7 @@ def _set_up(p):
         only(p.scheduler and not is_scheduler_prepared, "accelerator.register_for_checkpointing(scheduler)"),
         only(has_notes, "notes = Notes()\naccelerator.register_for_checkpointing(notes)"),
         only(p.peek == "before resume", "next(iter(A))"),
+        only(p.stop and p.groups == "one added later", when("accelerator.saved_position().step > 2", _ADD_GROUP)),
         "start, step = accelerator.resume()" if p.stop else "start, step = 0, 0",
         only(p.peek == "after resume" or (p.peek == "each epoch" and not p.has_epochs), "next(iter(A))"),
         only(p.loop == "zip with an endless one", "others = endless(B)"),
@@ -177,7 +179,7 @@ def _batch(p):
         _training(p, is_last),
         when(
             is_last,
-            only(p.groups == "one added later", when("step == 2", "first.add_param_group({'params': weights[:1]})")),
+            only(p.groups == "one added later", when("step == 2", "weights[0].grad = None", _ADD_GROUP)),
             *[when(time, _after_step(p, name)) for name, time in p.after_step],
             "step += 1",
             only(p.evaluation == "every third step", when("step % 3 == 0", "evaluate()")),
