@@ -135,9 +135,7 @@ class Loader:
 
     def __iter__(self):
         begun = next(self.orders, []) if self.shuffles else []
-        return self._batches(list(dict.fromkeys(begun + self.samples)))
-
-    def _batches(self, order):
+        order = list(dict.fromkeys(begun + self.samples))
         accelerator, given = self.accelerator, []
         accelerator.passes.append((self, given))
         key = object()

@@ -4,6 +4,7 @@ import functools
 import itertools
 import traceback
 import warnings
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 from unittest.mock import patch
@@ -11,7 +12,7 @@ from unittest.mock import patch
 import torch
 
 from paceline import Accelerator, PacelineError, PacelineWarning
-from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.loop.coordinator import StepCoordinator
 from tests.programs.plain import PlainAccelerator
 from tests.programs.script import HEADER
 
@@ -42,19 +43,22 @@ class Run:
 
 
 def with_paceline(script, folder=None, stops=False):
-    run, batches_of = Run(), PreparedLoader.__iter__
+    run, batches, batch_begins = Run(), weakref.WeakKeyDictionary(), StepCoordinator.batch_begins
 
     def randn(*shape):
         noise = torch.randn(*shape)
         run.noise.append(noise.tolist())
         return noise
 
-    def noted_batches(loader):
-        given = []
-        run.passes[next(iter(loader.dataset))].append(given)
-        return map(lambda batch: given.append(batch.tolist()) or batch, batches_of(loader))  # noqa: C417
+    # A wrapper around the loader would change the stack, from which Paceline tells the script's loops apart.
+    def noted_batch(self, iteration, batch):
+        if iteration not in batches:
+            batches[iteration] = []
+            run.passes[next(iter(iteration.loader.dataset))].append(batches[iteration])
+        batches[iteration].append(batch.tolist())
+        batch_begins(self, iteration, batch)
 
-    with patch.object(PreparedLoader, "__iter__", noted_batches):
+    with patch.object(StepCoordinator, "batch_begins", noted_batch):
         names = _execute(script, run, Accelerator=Accelerator, randn=randn, folder=folder, stops=stops)
         accelerator = names.get("accelerator")
         names.clear()  # This closes the iterators that the script still holds.
