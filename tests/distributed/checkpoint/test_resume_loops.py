@@ -242,6 +242,12 @@ def left_by_step(script):
                 break
 
 
+def sliced_by_step(script):
+    for epoch in script.epochs():
+        for a in itertools.islice(script.a, 2 * (epoch + 1) - script.steps):
+            script.step(a)
+
+
 def one_step_each(script):
     for _ in script.epochs():
         for a in script.a:
@@ -253,6 +259,7 @@ def check_epochs_that_end_early(folder):
     assert_exact(folder, sliced, [3, 4, 5])
     assert_exact(folder, broken_off_then_b, [3, 5, 6, 7])
     assert_exact(folder, left_by_step, [1, 5, 6], MODES[:1])
+    assert_exact(folder, sliced_by_step, [1, 2], MODES[:1])
     assert_exact(folder, one_step_each, slice(None), how="checkpoint_every")
     assert_warns(folder, sliced, [1, 2], "start.step", MODES, is_same=False)
 

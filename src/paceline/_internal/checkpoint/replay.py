@@ -52,6 +52,7 @@ class Replay(LoaderListener):
     def iteration_requested(self, loader: Any, origin: Origin) -> bool:
         progress = loader.progress
         self._note_start()
+        self._notice_empty_slice()
         if self.has_arrived:
             self._leave_if_unused(progress)
         elif self._is_aside(origin):
@@ -61,7 +62,7 @@ class Replay(LoaderListener):
             return False
         elif not self._finished and not self._open:
             self._arrive()
-        if progress in self._open and not self.has_arrived:
+        if progress in self._open and not self.has_arrived and not self._finished:
             self._requests[progress] = origin
         return True
 
@@ -82,11 +83,21 @@ class Replay(LoaderListener):
             self._disturbed.add(progress)
 
     def end(self) -> None:
+        self._notice_empty_slice()
         for progress, origin in list(self._requests.items()):
             if origin.is_dropped:
                 self._leave_if_unused(progress)
         if not self.has_arrived and self._open:
             resume_warnings.warn(resume_warnings.NOT_ARRIVED)
+
+    def _notice_empty_slice(self) -> None:
+        """A script that knows its loop is done, as in `islice(loader, 0)`, drops the iterator without asking it."""
+        requests = self._requests.values()
+        if requests and not self.has_arrived and all(each.is_dropped and each.begun is None for each in requests):
+            self._is_at_end, self._random, self._schedule = True, None, None  # The code after the loop has run.
+            self._arrive()
+            for progress in list(self._requests):
+                self._leave_if_unused(progress)
 
     def _is_aside(self, origin: Origin) -> bool:
         """The saved run only peeked or evaluated at this line."""
