@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST := $(VENV)-transformers-4.46
 LAST_4 := $(VENV)-transformers-4.57
-WITH_OTHER_LIBRARIES := tests/integration/transformers tests/integration/bigmodel/test_libraries.py tests/unit/core/transformers_private
+WITH_OTHER_LIBRARIES := tests/integration/transformers tests/integration/bigmodel/test_libraries.py \
+	tests/integration/compat/test_diffusers_training.py tests/unit/core/transformers_private
 
 .PHONY: demo test test-quick test-slow test-programs test-older test-torch-versions test-gpu test-cluster test-trackers test-xla docs lint bench
 

@@ -17,13 +17,13 @@ from transformers import (
     MixtralForCausalLM,
     T5ForConditionalGeneration,
 )
-from transformers.integrations.accelerate import skip_device_map_check
 
 import paceline
 from paceline._internal.bigmodel.hooks.align_devices import is_offloaded
 from paceline._internal.bigmodel.mmap_tensors import is_mapped
 from paceline.hooks import remove_hook_from_submodules
 from tests.support.harness import Cases, assert_no_real_accelerate
+from tests.support.versions import needs_transformers
 
 cases = Cases(__file__, timeout=600)
 PROMPT = torch.tensor([[13, 15, 19, 12, 25, 10, 1]])
@@ -49,7 +49,7 @@ def saved_llama(folder, **options):
 
 def offloaded(folder, dtype=torch.float32):
     budget = {"cpu": f"{6.25 * dtype.itemsize}KB"}
-    model = AutoModelForCausalLM.from_pretrained(folder, device_map="auto", max_memory=budget, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(folder, device_map="auto", max_memory=budget, torch_dtype=dtype)
     assert set(model.hf_device_map.values()) == {"cpu", "disk"} and is_offloaded(model)
     assert_no_real_accelerate()
     return model
@@ -69,6 +69,7 @@ def test_t5_small_generates_the_resident_tokens_from_disk():
 
 @cases.on(1)
 def test_t5_small_in_half_precision(folder):
+    needs_transformers("5")
     resident = AutoModelForSeq2SeqLM.from_pretrained(T5, device_map="auto", dtype=torch.float16)
     expected = tokens_of(resident)
     for options in ({"dtype": torch.float16}, {"torch_dtype": torch.float16, "offload_folder": folder}):
@@ -93,9 +94,11 @@ def test_gpt2_generates_the_resident_tokens_from_disk_and_writes_nothing(folder)
 def test_an_offloaded_model_is_saved_whole(folder):
     for tied, dtype in ((True, torch.float32), (False, torch.bfloat16)):
         saved_llama(folder / f"{tied}", tie_word_embeddings=tied)
-        reference = LlamaForCausalLM.from_pretrained(folder / f"{tied}", dtype=dtype)
-        offloaded(folder / f"{tied}", dtype=dtype).save_pretrained(folder / f"again-{tied}")
-        again = LlamaForCausalLM.from_pretrained(folder / f"again-{tied}")
+        reference = LlamaForCausalLM.from_pretrained(folder / f"{tied}", torch_dtype=dtype)
+        model = offloaded(folder / f"{tied}", dtype=dtype)
+        assert tokens_of(model) == tokens_of(reference)
+        model.save_pretrained(folder / f"again-{tied}")
+        again = LlamaForCausalLM.from_pretrained(folder / f"again-{tied}", torch_dtype=dtype)
         torch.testing.assert_close(again.state_dict(), reference.state_dict())
 
 
@@ -126,6 +129,7 @@ def test_offloaded_embeddings_are_resized_only_without_their_hooks(folder):
 
 @cases.on(1)
 def test_converted_experts_share_an_offload_folder_and_are_saved_over_their_shards(folder):
+    needs_transformers("5")
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
     loaded = {}
     for seed in (0, 1):
@@ -160,7 +164,9 @@ def test_an_adapter_is_merged_saved_and_unmerged_on_an_offloaded_model(folder):
 
 @cases.on(1)
 def test_transformers_can_turn_off_the_check_of_the_map(folder):
+    needs_transformers("5")
     import accelerate
+    from transformers.integrations.accelerate import skip_device_map_check
 
     model, partial_map = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)), {"0": "disk"}
     with pytest.raises(ValueError, match=r"no device to 1\.weight"):

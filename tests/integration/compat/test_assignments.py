@@ -22,6 +22,8 @@ from paceline.state import AcceleratorState
 from paceline.tracking import GeneralTracker, TensorBoardTracker
 from paceline.utils import (
     AutocastKwargs,
+    DeepSpeedEngineWrapper,
+    DeepSpeedPlugin,
     GradScalerKwargs,
     ProfileKwargs,
     ProjectConfiguration,
@@ -108,8 +110,48 @@ def test_scaler():
         accelerator.scaler = None
     with pytest.raises(AttributeError, match=r"Assign to accelerator\.scaler"):
         optimizer.scaler = None
-    with pytest.raises(AttributeError, match="fp16"):
-        Accelerator().scaler = torch.amp.GradScaler("cpu")
+    plain = Accelerator()
+    model, optimizer = prepared_scalar(plain)
+    plain.scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    assert step(plain, model, optimizer) == 4 and model.weight == -1
+
+
+@cases.on(1)
+def test_prepare_calls_the_methods_that_a_tool_has_replaced():
+    def noting(name, method):
+        return lambda *args, **kwargs: called.append(name) or method(*args, **kwargs)
+
+    accelerator, model, called = Accelerator(), mlp(), []
+    names = ["prepare_data_loader", "prepare_model", "prepare_optimizer", "prepare_scheduler"]
+    for name in names:
+        setattr(accelerator, name, noting(name, getattr(accelerator, name)))
+    optimizer = torch.optim.SGD(model.parameters())
+    accelerator.prepare(model, optimizer, DataLoader(range(2)), torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    assert called == names
+
+
+@cases.on(2, needs=["deepspeed"])
+def test_deepspeed_engine_wrapped():
+    def prepared():
+        model = mlp()
+        return accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+
+    assert not hasattr(Accelerator(), "deepspeed_engine_wrapped")
+    config = {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": 1, "gradient_clipping": 100}
+    accelerator, plain = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config)), mlp()
+    assert accelerator.deepspeed_engine_wrapped is None
+    (first, optimizer), (second, _) = prepared(), prepared()
+    accelerator.backward(first(torch.ones(1, 3)).sum())
+    optimizer.step()
+    plain(torch.ones(1, 3)).sum().backward()
+    wrapper, norm = accelerator.deepspeed_engine_wrapped, nn.utils.clip_grad_norm_(plain.parameters(), 100)
+    assert wrapper.engine is first and wrapper.get_global_grad_norm() == pytest.approx(norm.item(), rel=1e-4)
+    accelerator.deepspeed_engine_wrapped = DeepSpeedEngineWrapper(second)
+    assert accelerator.deepspeed_engine_wrapped.engine is second
+    with pytest.raises(AttributeError, match="free_memory"):
+        accelerator.deepspeed_engine_wrapped = None
+    with pytest.raises(PacelineError, match="scales the loss itself"):
+        accelerator.scaler = torch.amp.GradScaler("cpu")
 
 
 @cases.on(2)

@@ -26,6 +26,7 @@ from paceline.utils import (
 )
 from tests.support.harness import Cases, paceline_warnings, run
 from tests.support.llama import CONVERTED, STEPS, assert_follows_bf16, fp8_layers, llama, plain_losses, prepare, tokens
+from tests.support.versions import needs_transformers, transformers_is_at_least
 
 cases = Cases(__file__)
 ZERO = {
@@ -40,7 +41,7 @@ def arguments(folder, **options):
     """Those of `plain_losses`."""
     plain = {"learning_rate": 3e-3, "weight_decay": 0.01, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
     plain["per_device_train_batch_size"] = 4 // int(os.environ.get("WORLD_SIZE", "1"))
-    quiet = {"logging_steps": 1, "disable_tqdm": True, "use_cpu": True, "max_steps": STEPS}
+    quiet = {"logging_steps": 1, "disable_tqdm": True, "use_cpu": True, "max_steps": STEPS, "report_to": "none"}
     return TrainingArguments(str(folder), **plain | quiet | options)
 
 
@@ -136,6 +137,8 @@ def test_overruled_precision_gets_a_warning(folder):
 
 @cases.on(2)
 def test_precision_that_a_tool_sets_is_kept(folder):
+    needs_transformers("5.1")
+
     class InFP8(Trainer):
         def _build_accelerator_args(self, **kwargs):
             return super()._build_accelerator_args(mixed_precision="fp8", fp8_config={"opt_level": "O1"}, **kwargs)
@@ -158,8 +161,9 @@ def test_handlers_reach_trainer_and_the_arguments_win(folder):
         folder, fp16=True, ddp_bucket_cap_mb=2, accelerator_config=json.dumps(config | {"even_batches": "false"})
     )
     for each in (args, dataclasses.replace(args, accelerator_config=args.to_dict()["accelerator_config"])):
-        accelerator = trainer_for(each).accelerator
-        model = accelerator.prepare(llama())
+        trainer = trainer_for(each)
+        accelerator = trainer.accelerator
+        model = accelerator.prepare(trainer._wrap_model(trainer.model))  # As `train` does.
         assert accelerator.scaler.get_scale() == 4 and accelerator.even_batches is False
         assert (model.bucket_bytes_cap, model.broadcast_buffers, model.find_unused_parameters) == (2**21, False, True)
 
@@ -223,8 +227,9 @@ def test_settings_are_carried_over(folder):
     accelerator.end_training()
     if accelerator.is_main_process:
         assert list(folder.rglob("events.out.*")) and any("codecarbon" in text for text in texts)
-    layout = ParallelismConfig(dp_shard_size=2)
-    assert create_accelerator(arguments(folder, parallelism_config=layout)).parallelism_config.dp_shard_size == 2
+    if transformers_is_at_least("4.57"):
+        layout = ParallelismConfig(dp_shard_size=2)
+        assert create_accelerator(arguments(folder, parallelism_config=layout)).parallelism_config.dp_shard_size == 2
 
 
 @cases.on(2)
@@ -264,7 +269,8 @@ def test_settings_given_twice_are_refused(folder):
     config = {"gradient_accumulation_kwargs": {"num_steps": 2}}
     with pytest.raises(SettingError, match="num_steps=2 in accelerator_config contradicts gradient_accumulation_steps"):
         create_accelerator(arguments(folder, accelerator_config=config, gradient_accumulation_steps=4))
-    args = arguments(folder, fsdp=True, fsdp_config={"activation_checkpointing": True}, activation_checkpointing=True)
+    own = "activation_checkpointing" if transformers_is_at_least("5") else "gradient_checkpointing"
+    args = arguments(folder, fsdp=True, fsdp_config={"activation_checkpointing": True}, **{own: True})
     with pytest.raises(SettingError, match="activation_checkpointing in FSDP contradicts"):
         create_accelerator(args)
 

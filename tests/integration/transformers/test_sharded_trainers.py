@@ -11,7 +11,6 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
-from transformers.distributed import DistributedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
@@ -19,6 +18,7 @@ from paceline import PacelineError, ParallelismConfig
 from paceline.utils import wait_for_everyone
 from tests.support.harness import Cases, assert_no_real_accelerate
 from tests.support.sharding import VOCABULARY, held, llama, rank, samples, zero_config
+from tests.support.versions import forget_training_arguments, needs_transformers, transformers_is_at_least
 
 cases = Cases(__file__)
 AUTO = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
@@ -42,17 +42,23 @@ def zero(stage, **config):
 
 
 def fsdp(**config):
-    return {"fsdp": True, "fsdp_config": config}
+    if transformers_is_at_least("5"):
+        return {"fsdp": True, "fsdp_config": config}
+    return {"fsdp": f"{config.get('reshard_after_forward', 'full_shard')} auto_wrap", "fsdp_config": config}
 
 
 def reset():
     """transformers keeps its DeepSpeed config in a global, and Trainer leaves FSDP's variables set."""
     unset_hf_deepspeed_config()
+    forget_training_arguments()
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
 
 
-def build(folder, options, lora=False, model=None):
+def build(folder, options, lora=False, model=None, variables=()):
     reset()
+    os.environ.update(variables)
+    if not transformers_is_at_least("5.1") and (kind := options.get("fsdp_config", {}).get("state_dict_type")):
+        os.environ["FSDP_STATE_DICT_TYPE"] = kind
     model = llama() if model is None else model
     if lora:
         model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False))
@@ -135,13 +141,24 @@ def test_trainer_under_zero_trains_again_on_a_new_engine(folder):
 
 
 @cases.on(2)
+def test_trainer_on_epochs_that_do_not_divide_into_steps(folder):
+    """Each rank has 8 batches. transformers 4.46 then steps in the middle of what it accumulates."""
+    uneven, results = {"gradient_accumulation_steps": 3, "max_steps": 4, "save_strategy": "no"}, []
+    for index, options in enumerate([{}, fsdp(), zero(2)]):
+        trainer = build(folder / str(index), uneven | options)
+        results.append(finish(trainer))
+        assert_close(results[-1], results[0])
+        if not options:
+            assert torch.equal(*trainer.accelerator.gather(trainer.model.lm_head.weight.detach()[None]))
+
+
+@cases.on(2)
 def test_trainer_with_the_launchers_settings(folder):
     reference = finish(build(folder / "reference", {}))
     (folder / f"{rank()}.json").write_text('{"zero_optimization": {"stage": "auto", "reduce_bucket_size": "auto"}}')
     zero3 = {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(folder / f"{rank()}.json")}
     for index, variables in enumerate([{"ACCELERATE_USE_FSDP": "true"}, {"ACCELERATE_USE_DEEPSPEED": "true", **zero3}]):
-        os.environ.update(variables)
-        trainer = build(folder / str(index), {})
+        trainer = build(folder / str(index), {}, variables=variables)
         assert_close(finish(trainer), reference)
         assert held(trainer.model.lm_head.weight) == 256
         for name in variables:
@@ -151,14 +168,23 @@ def test_trainer_with_the_launchers_settings(folder):
 @cases.on(2)
 def test_trainer_with_split_layers_and_sequences(folder):
     """Two processes that share their batches take as many samples per step as two that do not."""
+    needs_transformers("4.57")
     reference, shared = finish(build(folder / "reference", {})), {"gradient_accumulation_steps": 4}
     split = shared | fsdp() | {"parallelism_config": ParallelismConfig(cp_size=2)}
     assert_close(finish(build(folder / "cp", split)), reference)
+    if not transformers_is_at_least("5"):  # It would multiply the loss by tp_size, on Accelerate too.
+        shared["average_tokens_across_devices"] = False
     split = shared | fsdp() | {"parallelism_config": ParallelismConfig(tp_size=2)}
     assert_close(finish(build(folder / "tp", split)), reference)
     llama().save_pretrained(folder / "whole")
     wait_for_everyone()
-    model = LlamaForCausalLM.from_pretrained(folder / "whole", distributed_config=DistributedConfig(tp_size=2))
+    if transformers_is_at_least("5"):
+        from transformers.distributed import DistributedConfig
+
+        split = {"distributed_config": DistributedConfig(tp_size=2)}
+    else:
+        split = {"tp_plan": "auto"}
+    model = LlamaForCausalLM.from_pretrained(folder / "whole", **split)
     assert_close(finish(build(folder / "loaded split", shared | {"save_strategy": "no"}, model=model)), reference)
 
 
@@ -194,6 +220,7 @@ def test_trl_sft_and_dpo(folder):
 @cases.on(2)
 def test_trainer_with_deepspeeds_sequence_parallelism(folder):
     """It comes last, because DeepSpeed replaces transformers' attention for the whole process."""
+    needs_transformers("5")
 
     def one_sample_at_a_time(name, options):
         trainer = build(folder / name, options)

@@ -1,5 +1,7 @@
 """Unmodified transformers and PEFT, on Paceline and on Accelerate."""
 
+import os
+
 import pytest
 import torch
 from datasets import Dataset
@@ -8,6 +10,7 @@ from transformers import BertConfig, BertForSequenceClassification, Trainer, Tra
 
 from tests.support.callbacks import logged
 from tests.support.harness import Cases, assert_no_real_accelerate
+from tests.support.versions import transformers_is_at_least
 
 cases = Cases(__file__)
 
@@ -18,10 +21,12 @@ def examples(count, seed):
     return Dataset.from_dict({"input_ids": tokens.tolist(), "labels": (tokens[:, 0] % 2).tolist()})
 
 
-def build_trainer(folder, lora=False, stream=False, **arguments):
+def build_trainer(folder, lora=False, stream=False, unused=False, **arguments):
     set_seed(0)
     config = BertConfig(vocab_size=30, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
     model = BertForSequenceClassification(config)
+    if unused:
+        model.unused = torch.nn.Linear(1, 1)
     if lora:
         model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["query", "value"]))
     settings = {
@@ -35,11 +40,12 @@ def build_trainer(folder, lora=False, stream=False, **arguments):
         "logging_steps": 1,
         "disable_tqdm": True,
         "use_cpu": True,
+        "report_to": "none",
     }
     train = examples(21, seed=1)
     return Trainer(
         model,
-        TrainingArguments(folder, **settings | arguments),
+        TrainingArguments(str(folder), **settings | arguments),
         train_dataset=train.to_iterable_dataset() if stream else train,
         eval_dataset=examples(11, seed=2),
         compute_metrics=lambda result: {"count": len(result.label_ids), "logits": float(result.predictions.sum())},
@@ -57,12 +63,20 @@ def numbers_of(trainer, resume=None):
     }
 
 
+def let_the_reference_resume():
+    """On Accelerate, transformers 4 loads onto `cpu:0`, which torch refuses, and 4.46 cannot read its random state."""
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+    torch.load = lambda *args, **options: torch.serialization.load(*args, **options | {"map_location": "cpu"})
+
+
 def train_and_resume(folder, **options):
     import accelerate
 
+    is_paceline = accelerate.Accelerator.__module__.startswith("paceline")
+    if not is_paceline and not transformers_is_at_least("5"):
+        let_the_reference_resume()
     unbroken = numbers_of(build_trainer(folder, **options))
     resumed = numbers_of(build_trainer(folder / "again", **options), resume=str(folder / "checkpoint-2"))
-    is_paceline = accelerate.Accelerator.__module__.startswith("paceline")
     if is_paceline:
         assert_no_real_accelerate()
     return is_paceline, unbroken, resumed
@@ -71,6 +85,11 @@ def train_and_resume(folder, **options):
 @cases.recorded
 def full(folder):
     return train_and_resume(folder)
+
+
+@cases.recorded
+def with_an_unused_weight(folder):
+    return train_and_resume(folder, unused=True, ddp_find_unused_parameters=True)
 
 
 @cases.recorded
@@ -89,7 +108,7 @@ def without_seedable_sampler(folder):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.parametrize("case", [full, lora, stream, without_seedable_sampler])
+@pytest.mark.parametrize("case", [full, with_an_unused_weight, lora, stream, without_seedable_sampler])
 def test_trainer_trains_evaluates_and_resumes_with_accelerates_numbers(case, processes):
     ours, theirs = cases.results(case, processes), cases.results(case, processes, library="accelerate")
     for (is_paceline, *runs), (reference_is_paceline, *expected) in zip(ours, theirs, strict=True):

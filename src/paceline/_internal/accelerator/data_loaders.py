@@ -28,6 +28,8 @@ def _loader_option(name: str) -> Any:
 class DataLoaders(AcceleratorBase):
     _dataloaders: list[PreparedLoader]
     _seeds: LoaderSeeds
+    # Inside `prepare`, the optimizers and schedulers that came with the object at hand.
+    _beside: dict[str, Any] | None = None
 
     split_batches: bool = _loader_option("split_batches")
     dispatch_batches: bool | None = _loader_option("dispatch_batches")
@@ -64,7 +66,7 @@ class DataLoaders(AcceleratorBase):
             already_sharded=already_sharded,
             evaluation_mode=evaluation_mode,
         )
-        if not evaluation_mode:
+        if not evaluation_mode and self._beside is None:
             self._require_trainable_loader([loader])
         return loader
 

@@ -68,8 +68,6 @@ class MixedPrecision(AcceleratorBase):
     def scaler(self, scaler: torch.amp.GradScaler | None) -> None:
         if scaler is self.scaler:
             return
-        if self.mixed_precision != "fp16":
-            require_unchanged(self, "scaler", scaler, 'Only mixed_precision="fp16" scales the loss.')
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise SettingError(f"scaler is a {type(scaler).__name__}, but it must be a torch.amp.GradScaler, or None.")
         adapted = None if scaler is None else self._strategy.adapt_scaler(scaler)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from paceline._internal.accelerator.data_loaders import DataLoaders
 from paceline._internal.accelerator.handlers import Handlers
 from paceline._internal.accelerator.optimizing import Optimizing
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
@@ -62,24 +62,25 @@ class Preparing(DataLoaders, Handlers, Optimizing):
         def prepare_each(matches: Callable[[Any], bool], prepare_one: Callable[..., Any]) -> list[int]:
             indices = [index for index, each in enumerate(args) if matches(each)]
             for index in indices:
-                results[index] = prepare_one(args[index], device_placement[index] if device_placement else None)
+                place = device_placement[index] if device_placement else None
+                results[index] = prepare_one(args[index], device_placement=place)
             return indices
 
-        loaders = prepare_each(lambda each: isinstance(each, DataLoader), self._prepare_loader)
-        self._require_trainable_loader([results[index] for index in loaders])
-        beside: dict[str, Any] = {
+        # Through the public methods, which subclasses and fine-tuning tools replace.
+        self._beside = {
             "optimizers": [each for each in args if strategy.takes_as_optimizer(each)],
             "schedulers": [each for each in args if _is_scheduler(each)],
         }
-        strategy.expect_models([each for each in args if isinstance(each, nn.Module)])
         try:
-            models = prepare_each(
-                lambda each: isinstance(each, nn.Module), functools.partial(self._prepare_model, **beside)
-            )
+            loaders = prepare_each(lambda each: isinstance(each, DataLoader), self.prepare_data_loader)
+            self._require_trainable_loader([results[i] for i in loaders if isinstance(results[i], PreparedLoader)])
+            strategy.expect_models([each for each in args if isinstance(each, nn.Module)])
+            models = prepare_each(lambda each: isinstance(each, nn.Module), self.prepare_model)
         finally:
+            self._beside = None
             strategy.expect_models([])
         prepare_each(strategy.takes_as_optimizer, self.prepare_optimizer)
-        prepare_each(_is_scheduler, lambda each, _: self.prepare_scheduler(each))
+        prepare_each(_is_scheduler, lambda each, **_: self.prepare_scheduler(each))
         for each in args:
             if isinstance(each, DummyOptim) and not strategy.takes_as_optimizer(each):
                 raise _needs_deepspeed(each)
@@ -98,7 +99,7 @@ class Preparing(DataLoaders, Handlers, Optimizing):
             device_placement: Whether to move it to the device. Default: as the Accelerator was told.
             evaluation_mode: Give it only its device and its precision, and do not wrap or shard it for training.
         """
-        return self._prepare_model(model, device_placement, evaluation_mode)
+        return self._prepare_model(model, device_placement, evaluation_mode, **self._beside or {})
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> AcceleratedOptimizer:
         """Prepare one optimizer.

@@ -6,7 +6,8 @@ import os
 import pickle
 import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,25 @@ from paceline._internal.core.errors import SettingError
 from paceline._internal.core.moved_names import under_old_paths
 from paceline._internal.core.torch_private.dtensor import local_tensor
 
-_allow_list_lock = threading.Lock()
+_allow_list_lock = threading.RLock()
 
 
 def load_pickled(source: Any, map_location: Any = None, **options: Any) -> Any:
     """`torch.load` that runs no pickled code unless `weights_only=False` is given, and that knows NumPy's arrays."""
     if options.get("weights_only") is None:
         options["weights_only"] = True
+    with allowing_numpy():
+        return torch.load(source, map_location=map_location, **options)
+
+
+@contextmanager
+def allowing_numpy() -> Iterator[None]:
+    """In this block `torch.load` takes NumPy's arrays, and allowed classes under their old paths."""
     with _allow_list_lock:
         allowed = torch.serialization.get_safe_globals()
         further = [*_numpy_types(), *under_old_paths(allowed)]
         with torch.serialization.safe_globals([each for each in further if each not in allowed]):
-            return torch.load(source, map_location=map_location, **options)
+            yield
 
 
 def refusal(error: pickle.UnpicklingError, file: str) -> CheckpointError | None:

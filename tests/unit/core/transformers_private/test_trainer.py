@@ -4,10 +4,14 @@ import pytest
 
 from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.core.transformers_private import trainer as private
+from tests.support.versions import transformers_is_at_least
 
 
 def test_trainer_has_the_methods_and_calls_them():
     trainer = pytest.importorskip("transformers").Trainer
+    if not transformers_is_at_least("5.1"):
+        assert "ddp_handler = " in inspect.getsource(getattr(trainer, private.WRAP_MODEL))
+        return
     for name, arguments in {private.BUILD_ACCELERATOR_ARGS: ["kwargs"], private.SAVE_OPTIMIZER: ["output_dir"]}.items():
         assert list(inspect.signature(getattr(trainer, name)).parameters) == ["self", *arguments]
         assert f"self.{name}(" in inspect.getsource(inspect.getmodule(trainer))

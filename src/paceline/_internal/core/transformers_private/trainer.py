@@ -10,6 +10,8 @@ from paceline._internal.core.errors import UnsupportedError
 
 # `(trainer, **overrides)` returns the keyword arguments of the Accelerator.
 BUILD_ACCELERATOR_ARGS = "_build_accelerator_args"
+# `(trainer, model, ...)` runs before `prepare`. Releases without the method above assign `ddp_handler` in it.
+WRAP_MODEL = "_wrap_model"
 # `(trainer, output_dir)` runs on every rank, and writes on the saving ones.
 SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
 _EXTENSIONS = "_paceline_extensions"

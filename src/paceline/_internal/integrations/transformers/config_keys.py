@@ -12,6 +12,7 @@ from transformers.training_args import TrainingArguments
 
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.settings.sharding import USE_DEEPSPEED
+from paceline._internal.core.settings.training import MIXED_PRECISION
 from paceline._internal.core.transformers_private import trainer as private
 from paceline._internal.integrations.transformers.config import ADDED_KEYS, AcceleratorConfig
 from paceline._internal.integrations.transformers.patches import Patch, runs_on_paceline
@@ -27,7 +28,10 @@ def _read_added_keys(post_init: Callable[[Any], None], args: Any) -> None:
         mode = precision_of(args)
         if mode == "fp8" or mode == config_of(args).precision():
             args.fp16, args.bf16 = mode == "fp16", mode in ("bf16", "fp8")
+    launched = MIXED_PRECISION.resolve().value if runs_on_paceline() else None
     post_init(args)
+    if launched == "fp8":  # transformers 4 writes its own choice over the launcher's, and `bf16` is no objection.
+        os.environ[str(MIXED_PRECISION.env)] = launched
     if runs_on_paceline():
         args.mixed_precision = precision_of(args)
 

@@ -41,6 +41,8 @@ FEATURES = (
     Feature("trainer", "Setting precision and handlers through accelerator_config", also_on_accelerate=True),
     Feature("last_checkpoint", "Passing over damaged checkpoints in get_last_checkpoint", TRAINER_UTILS),
     Feature("checkpoints", "Saving checkpoints that survive a crash, and restarting from them"),
+    Feature("reference_models", "Sharding TRL's reference models with FSDP", "trl.models.utils"),
+    Feature("oldest_release", "Mending the accumulation and the resuming of transformers 4.46"),
     Feature("global_batch", "Training with a global batch size"),
     Feature("check", "Leaving checkpoints and trackers alone during `paceline check`"),
 )

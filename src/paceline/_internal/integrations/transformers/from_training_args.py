@@ -43,7 +43,7 @@ def create_accelerator(args: TrainingArguments, **overrides: Any) -> Accelerator
             data_seed=args.data_seed, **{name: getattr(config, name) for name in _LOADER_OPTIONS}
         ),
         "dynamo_plugin": TorchDynamoPlugin(backend=args.torch_compile_backend, mode=args.torch_compile_mode),
-        "parallelism_config": args.parallelism_config,
+        "parallelism_config": getattr(args, "parallelism_config", None),
         "deepspeed_plugin": args.deepspeed_plugin,
     }
     for override, replaced in _REPLACES.items():
@@ -52,7 +52,7 @@ def create_accelerator(args: TrainingArguments, **overrides: Any) -> Accelerator
     builders: dict[str, Callable[[], Any]] = {
         "gradient_accumulation_plugin": lambda: _accumulation(args, overrides),
         "log_with": lambda: _trackers(args),
-        "fsdp_plugin": lambda: FullyShardedDataParallelPlugin(**args.fsdp_plugin_args) if args.fsdp else None,
+        "fsdp_plugin": lambda: _fsdp_plugin(args) if args.fsdp else None,
     }
     arguments |= {name: build() for name, build in builders.items() if name not in overrides}
     arguments |= overrides | precision
@@ -93,6 +93,13 @@ def _accumulation(args: Any, overrides: dict[str, Any]) -> GradientAccumulationP
     follows_batch_size = steps == 1 and GLOBAL_BATCH_SIZE.resolve(overrides.get("global_batch_size")).value
     options["num_steps"] = None if follows_batch_size else steps
     return GradientAccumulationPlugin(**options)
+
+
+def _fsdp_plugin(args: Any) -> FullyShardedDataParallelPlugin:
+    options = getattr(args, "fsdp_plugin_args", None)
+    if options is None:  # transformers 4 passes all other options through the environment.
+        options = {"activation_checkpointing": args.fsdp_config.get("activation_checkpointing")}
+    return FullyShardedDataParallelPlugin(**options)
 
 
 def _trackers(args: Any) -> list[str] | None:

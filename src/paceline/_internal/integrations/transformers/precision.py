@@ -50,14 +50,20 @@ def precision_arguments(args: Any, trainers_handlers: Iterable[KwargsHandler] = 
             f"accelerator_config. Some subclasses set it by default: to follow the config, pass {mode}=False."
         )
     own = [each for each in config.kwargs_handlers or () if mode == "fp8" or not isinstance(each, RecipeKwargs)]
-    layers = [find_handler(handlers, DistributedDataParallelKwargs) for handlers in (trainers_handlers, own)]
-    ddp = {name: getattr(each, name) for each in layers if each for name in vars(each) if each.was_chosen(name)}
-    ddp |= {name: value for name in _DDP_OPTIONS if (value := getattr(args, f"ddp_{name}", None)) is not None}
+    ddp = ddp_handler_of(args, find_handler(trainers_handlers, DistributedDataParallelKwargs))
     return {
         "mixed_precision": mode,
         "fp8_config": config.fp8_config if mode == "fp8" else None,
-        "kwargs_handlers": overlay(overlay(trainers_handlers, own), [DistributedDataParallelKwargs(**ddp)]),
+        "kwargs_handlers": overlay(overlay(trainers_handlers, own), [ddp]),
     }
+
+
+def ddp_handler_of(args: Any, trainers: DistributedDataParallelKwargs | None) -> DistributedDataParallelKwargs:
+    """Trainer's own choices, then the config's handler, then the `ddp_*` arguments. The later ones win."""
+    layers = trainers, find_handler(config_of(args).kwargs_handlers or (), DistributedDataParallelKwargs)
+    ddp = {name: getattr(each, name) for each in layers if each for name in vars(each) if each.was_chosen(name)}
+    ddp |= {name: value for name in _DDP_OPTIONS if (value := getattr(args, f"ddp_{name}", None)) is not None}
+    return DistributedDataParallelKwargs(**ddp)
 
 
 def overlay(handlers: Iterable[KwargsHandler], stronger: Iterable[KwargsHandler]) -> list[KwargsHandler]:

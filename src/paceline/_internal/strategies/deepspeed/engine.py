@@ -63,7 +63,7 @@ class DeepSpeedEngineWrapper:
         self.holds_gradients, self._is_complete = True, is_last
 
     def get_global_grad_norm(self) -> float | None:
-        """The gradients' norm at the last step."""
+        """The gradients' norm at the last step, or at a later call of `clip_grad_norm_`."""
         norm = self.engine.get_global_grad_norm()
         return None if norm is None else float(norm)
 
@@ -95,7 +95,9 @@ class DeepSpeedEngineWrapper:
             # Gradients are not averaged yet. Scripts that clip at every batch do so at the last one too.
             return torch.full((), math.nan, device=self.engine.device)
         self._limit = min(self._limit, max_norm)
-        return self._norm()
+        # transformers 4 asks the engine for the norm next, which would answer with that of the step before.
+        norm = self.engine._global_grad_norm = self._norm()
+        return norm
 
     def step(self) -> bool:
         """Returns whether the engine left the step out because gradients overflowed."""

@@ -43,6 +43,9 @@ class XLAStrategy(ReplicaStrategy):
         _refuse_unsupported(precision, options)
         self._watch = RecompilationMonitor()
 
+    def adapt_scaler(self, scaler: torch.amp.GradScaler) -> torch.amp.GradScaler:
+        raise UnsupportedError("XLA takes no gradient scaler. Use bf16, which needs none.")
+
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:
