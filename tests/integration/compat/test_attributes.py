@@ -15,7 +15,7 @@ from tests.support.toys import Regression, SizedStream, mlp, regression_loss
 
 cases = Cases(__file__)
 MISSING, RAISES = "is missing", "raises"
-# docs/compatibility.md gives the reasons.
+# docs/attributes.md gives the reasons.
 DIFFERS = {
     "Accelerator": {"fp8_backend"},
     "GradientState": {"remainder"},

@@ -1,5 +1,6 @@
 """Unmodified transformers, PEFT and TRL. The reference is the same Trainer on DDP."""
 
+import functools
 import os
 from unittest import mock
 
@@ -61,6 +62,7 @@ def build(folder, options, lora=False, model=None, variables=()):
         os.environ["FSDP_STATE_DICT_TYPE"] = kind
     model = llama() if model is None else model
     if lora:
+        options = options | {"label_names": ["labels"]}  # Older releases do not find them on a PEFT model.
         model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False))
     data = samples(16, ragged=True)
     return Trainer(model, TrainingArguments(folder, **SETTINGS | options), train_dataset=data, eval_dataset=data[:5])
@@ -68,6 +70,9 @@ def build(folder, options, lora=False, model=None, variables=()):
 
 def finish(trainer, resume=None):
     """The log and the saved weights."""
+    if trainer.is_deepspeed_enabled and not transformers_is_at_least("4.49"):
+        # Only later releases keep DeepSpeed from dividing the loss once more than DDP does, on Accelerate too.
+        trainer.accelerator.backward = functools.partial(trainer.accelerator.backward, scale_wrt_gas=False)
     trainer.train(resume_from_checkpoint=resume)
     log = [[entry["loss"], entry["grad_norm"]] for entry in trainer.state.log_history if "loss" in entry]
     trainer.save_model()

@@ -133,8 +133,11 @@ class Stepping(MixedPrecision):
             loss: The mean over this batch.
             weight: What `loss` is a mean over, such as its number of tokens. The step's gradient is then the mean over
                 all its batches on all ranks, weighted so.
-            **kwargs: Arguments of `Tensor.backward`.
+            **kwargs: Arguments of `Tensor.backward`. Under DeepSpeed, `scale_wrt_gas=False` says not to divide `loss`
+                by the number of accumulation steps.
         """
+        if kwargs.get("scale_wrt_gas") is False and weight is None and not self._loop.global_batch_size.value:
+            loss = loss * self.gradient_accumulation_steps  # The loop divides by it.
         self._loop.backward(loss, weight, kwargs)
 
     def lomo_backward(self, loss: torch.Tensor, learning_rate: float) -> None:
