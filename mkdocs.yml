@@ -31,7 +31,7 @@ validation:
 hooks: [tools/front_page.py]
 nav:
   - index.md
-  - Starting: [examples.md, migration.md, compatibility.md]
+  - Starting: [examples.md, migration.md, compatibility.md, libraries.md, attributes.md]
   - Training: [training.md, same-result.md, data.md, evaluation.md, callbacks.md, trainer.md]
   - Saving: [checkpoints.md, checkpoint-format.md, tracking.md]
   - Large models: [big-models.md, quantization.md, strategies.md, sharding.md, deepspeed.md]
