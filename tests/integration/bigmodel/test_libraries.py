@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
 from huggingface_hub import snapshot_download
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import (
@@ -245,7 +245,7 @@ def tiny_unet():
 def test_diffusers_offloads_a_pipeline():
     from accelerate.hooks import AlignDevicesHook, CpuOffload
 
-    pipeline = DDPMPipeline(tiny_unet(), DDPMScheduler())
+    pipeline = DDIMPipeline(tiny_unet(), DDIMScheduler())
 
     def image():
         return pipeline(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images
