@@ -1,6 +1,7 @@
 """Unwrapping models, and waiting."""
 
-from paceline._internal.checkpoint.plain_files import TORCH_SAFE_GLOBALS, clean_state_dict_for_safetensors
+from paceline._internal.checkpoint.plain_files import clean_state_dict_for_safetensors
+from paceline._internal.checkpoint.serialization import TORCH_SAFE_GLOBALS
 from paceline._internal.core.objects import convert_bytes, get_pretty_name, merge_dicts, recursive_getattr
 from paceline._internal.runtime.distributed.world import wait_for_everyone
 from paceline._internal.runtime.machine import check_os_kernel, get_free_port, is_port_in_use

@@ -59,6 +59,22 @@ def test_a_private_method_of_a_hook_warns_at_dispatch():
         accelerate.dispatch_model(torch.nn.Linear(1, 1), {"": "cpu"})
 
 
+@cases.on(1)
+def test_a_private_method_warns_once_at_prepare_and_a_public_one_runs():
+    from accelerate import Accelerator
+
+    class Subclass(Accelerator):
+        def _prepare_tp(self, *args): ...
+
+        def prepare_model(self, model, device_placement=None, evaluation_mode=False):
+            return "replaced"
+
+    patch = mock.patch.object(Accelerator, "_prepare_cp", lambda self: None, create=True)
+    with warned_of("Accelerator._prepare_cp", "Accelerator._prepare_tp"), patch:
+        Accelerator().prepare(torch.nn.Linear(1, 1))
+        assert Subclass().prepare(torch.nn.Linear(1, 1)) == "replaced"
+
+
 @pytest.mark.parametrize(
     ("target", "is_callable", "is_ineffective"),
     [

@@ -14,18 +14,23 @@ from paceline._internal.accelerator.data_loaders import DataLoaders
 from paceline._internal.accelerator.handlers import Handlers
 from paceline._internal.accelerator.optimizing import Optimizing
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.data.api import DataLoaderDispatcher, DataLoaderShard
 from paceline._internal.data.loader import PreparedLoader
+from paceline._internal.data.samplers import BatchSamplerShard
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
 from paceline._internal.optim.zero1.sharded_optimizer import sharded_state_of
 from paceline._internal.precision.fp8.extra_state import allow_checked_extra_state
 from paceline._internal.runtime.memory import release_memory
+from paceline._internal.runtime.uncalled_methods import warn_of_uncalled_methods
 from paceline._internal.strategies.base import RunShape
 from paceline._internal.strategies.compilation import compile_model
 from paceline._internal.strategies.deepspeed.wrappers import DummyOptim, DummyScheduler
 from paceline._internal.strategies.placement import check_optimizer, check_placement, has_device_map
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, has_fsdp1, is_compiled_module
+
+_WRAPPERS = (AcceleratedOptimizer, BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard)
 
 
 class Preparing(DataLoaders, Handlers, Optimizing):
@@ -66,6 +71,8 @@ class Preparing(DataLoaders, Handlers, Optimizing):
                 results[index] = prepare_one(args[index], device_placement=place)
             return indices
 
+        plugins = (strategy.options.parallelism_config, strategy.options.deepspeed_plugin)
+        warn_of_uncalled_methods(self, self.state, self.gradient_state, *plugins, *_WRAPPERS)
         # Through the public methods, which subclasses and fine-tuning tools replace.
         self._beside = {
             "optimizers": [each for each in args if strategy.takes_as_optimizer(each)],

@@ -23,7 +23,6 @@ from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.runtime import process
 
 PathLike = str | os.PathLike[str]
-TORCH_SAFE_GLOBALS = serialization._numpy_types()
 _LOADERS = "paceline_loaders"
 
 

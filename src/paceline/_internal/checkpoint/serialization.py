@@ -36,7 +36,7 @@ def allowing_numpy() -> Iterator[None]:
     """In this block `torch.load` takes NumPy's arrays, and allowed classes under their old paths."""
     with _allow_list_lock:
         allowed = torch.serialization.get_safe_globals()
-        further = [*_numpy_types(), *under_old_paths(allowed)]
+        further = [*TORCH_SAFE_GLOBALS, *under_old_paths(allowed)]
         with torch.serialization.safe_globals([each for each in further if each not in allowed]):
             yield
 
@@ -142,3 +142,6 @@ def _numpy_types() -> list[Any]:
     # The other major version of NumPy pickles them under another module's name.
     renamed = [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in builders for core in ("core", "_core")]
     return [*renamed, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"}]
+
+
+TORCH_SAFE_GLOBALS = _numpy_types()
