@@ -31,7 +31,32 @@ def test_every_change_gives_plain_pytorchs_weights():
             assert_trains_as_plain_pytorch(change, ddp(find_unused_parameters=True))
             assert_trains_as_plain_pytorch(change, Accelerator(), calls_accelerator=False)
         assert_trains_as_plain_pytorch(changes.unfreeze, ddp(comm_hook="fp16"), margin=1e-3)
+        assert_trains_as_plain_pytorch(changes.freeze, ddp(gradient_as_bucket_view=True))
     assert not warnings
+
+
+@cases.on(2)
+def test_a_static_graph_follows_and_a_functional_call_is_no_change():
+    def gradient(model, x):
+        model.zero_grad()
+        model(x).backward()
+        return accelerator.gather(model.module.body.bias.grad[None])
+
+    accelerator, bare = ddp(static_graph=True), Network()
+    bare.body.requires_grad_(False)
+    model, optimizer = accelerator.prepare(bare, torch.optim.SGD(bare.parameters(), 0.1))
+    x = torch.full((1, 4), float(accelerator.process_index), device=accelerator.device)
+    model(x).backward()
+    bare.body.requires_grad_()
+    for _ in range(5):
+        assert torch.equal(*gradient(model, x))
+        optimizer.step()
+
+    model = Accelerator().prepare(scalar(1.0))
+    scaled = {"module.weight": model.module.weight * (1 + 2 * accelerator.process_index)}
+    output = torch.func.functional_call(model, scaled, torch.ones(1))
+    output.backward()
+    assert output == 1 + 2 * accelerator.process_index and model.module.weight.grad == 2
 
 
 @cases.on(2)

@@ -28,6 +28,7 @@ def _loader_option(name: str) -> Any:
 class DataLoaders(AcceleratorBase):
     _dataloaders: list[PreparedLoader]
     _seeds: LoaderSeeds
+    _replica_check_every: int | None = None
     # Inside `prepare`, the optimizers and schedulers that came with the object at hand.
     _beside: dict[str, Any] | None = None
 
@@ -116,7 +117,13 @@ class DataLoaders(AcceleratorBase):
         prepared = shard_loader(
             loader,
             ShardingSpec(
-                shard.rank, shard.size, config, self._strategy.process.world, global_batch_size=batch_size, **options
+                shard.rank,
+                shard.size,
+                config,
+                self._strategy.process.world,
+                global_batch_size=batch_size,
+                check_every=self._replica_check_every,
+                **options,
             ),
             self.device if self._places(device_placement) else None,
             self.rng_types,

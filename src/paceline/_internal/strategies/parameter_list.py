@@ -6,7 +6,7 @@ import itertools
 import operator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from paceline._internal.core.torch_private.module import parameter_table, submodule_table
 
@@ -27,6 +27,9 @@ class ParameterList:
         """Returns whether any module or parameter has come, gone or been replaced."""
         entries = self._current_entries()
         if len(entries) == len(self._entries) and all(map(operator.is_, entries, self._entries)):
+            return False
+        # `functional_call` puts tensors in the parameters' places for a moment. Their gradients flow back to those.
+        if any(isinstance(each, Tensor) and not isinstance(each, nn.Parameter) for each in entries):
             return False
         self._read(model)
         return True

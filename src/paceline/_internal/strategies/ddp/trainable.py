@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.core.torch_private import ddp
@@ -44,7 +45,7 @@ class Follower:
         self.group, self.syncs, self.holds_local_gradients = group, True, False
         self._list, self._ignored_names = ParameterList(model), set(ignored)
         self._ignored: set[torch.Tensor] = set()
-        self._equalised: set[torch.Tensor] = set()
+        self._equalised = WeakIdKeyDictionary()  # A set.
         self._hooks: dict[torch.Tensor, RemovableHandle] = {}
         self._unaveraged: set[torch.Tensor] = set()
         self._find_ignored(model)
@@ -105,13 +106,13 @@ class Follower:
     def _equalise(self) -> None:
         """Give rank 0's values to parameters that are new, as DDP does at its start."""
         for parameter in self._own():
-            if parameter not in self._equalised:
+            if parameter not in self._equalised and type(parameter.data) is torch.Tensor:
                 self.group.broadcast(parameter.data)
-        self._equalised = set(self._own())
+            self._equalised[parameter] = None
 
     def _own(self) -> list[torch.Tensor]:
         kinds = (each for each in self._list.named.values() if each.is_floating_point() or each.is_complex())
-        return [each for each in kinds if each not in self._ignored and not each.is_meta]
+        return [each for each in kinds if each not in self._ignored and not (each.is_meta or each.is_inference())]
 
     def _refresh(self, model: nn.Module) -> bool:
         if has_changed := self._list.refresh(model):
@@ -154,7 +155,7 @@ class WrapperFollower(Follower):
         self, wrapper: DistributedDataParallel, group: Group, set_up: Callable[[DistributedDataParallel], None] | None
     ) -> None:
         super().__init__(wrapper.module, group, wrapper.parameters_to_ignore)
-        self._equalised = set(self._own())
+        self._equalised.update(dict.fromkeys(self._own()))
         self._set_up, self._own_hooks = set_up, 0 if set_up is None else ddp.count_comm_hooks(wrapper)
         self._latest = self._signature()
         self._reduced: _Signature | None = self._latest  # None while the reducer is retired.
