@@ -248,6 +248,14 @@ def sliced_by_step(script):
             script.step(a)
 
 
+def left_at_the_top(script):
+    for epoch in script.epochs():
+        for a in script.a:
+            if script.steps == 2 * (epoch + 1):
+                break
+            script.step(a)
+
+
 def one_step_each(script):
     for _ in script.epochs():
         for a in script.a:
@@ -260,6 +268,7 @@ def check_epochs_that_end_early(folder):
     assert_exact(folder, broken_off_then_b, [3, 5, 6, 7])
     assert_exact(folder, left_by_step, [1, 5, 6], MODES[:1])
     assert_exact(folder, sliced_by_step, [1, 2], MODES[:1])
+    assert_exact(folder, left_at_the_top, [2], MODES[:1])
     assert_exact(folder, one_step_each, slice(None), how="checkpoint_every")
     assert_warns(folder, sliced, [1, 2], "start.step", MODES, is_same=False)
 
@@ -408,6 +417,33 @@ def test_all_of_those_on_two_processes(folder):
     check_epochs_that_end_early(folder / "2")
     check_other_ways_to_take_batches(folder / "3")
     check_a_position_that_cannot_be_known_gets_a_warning(folder / "4")
+
+
+def evaluating_on_the_training_loader(script):
+    for _ in script.epochs():
+        for a in script.a:
+            script.step(a)
+            if script.steps == 5:
+                list(script.a)
+        list(script.a)
+
+
+@cases.on(1)
+def test_evaluating_on_a_training_loader_that_has_its_own_generator(folder):
+    def build(**options):
+        script = Script(folder, loaders=False, **options)
+        loader = DataLoader(range(16), 4, shuffle=True, generator=torch.Generator().manual_seed(0))
+        script.a = script.accelerator.prepare(loader)
+        return script
+
+    evaluating_on_the_training_loader(unbroken := build(saves=True).resume())
+    for stop in (4, 6, 8):
+        with paceline_warnings() as warned:
+            evaluating_on_the_training_loader(script := build(seed=1).resume(stop))
+        if stop == 4:
+            assert ["after that epoch's loop did not run" in each for each in warned] == [True]
+        else:
+            assert (script.log, warned) == (unbroken.log[stop:], []), stop
 
 
 def saving_between_loops(script):

@@ -84,7 +84,7 @@ class Positions(InternalCallback):
 
     def allows_iteration(self, loader: Any, origin: Origin) -> bool:
         if self._at_loop_end is not None and loader.progress.is_trained:
-            self._loop.epochs.changes_rate_between |= self._at_loop_end[0] != self._schedule()
+            self._loop.epochs.works_between |= self._at_loop_end[0] != self._schedule()
         return self._replay is None or self._replay.iteration_requested(loader, origin)
 
     def before_iteration(self, loader: Any, origin: Origin) -> None:
@@ -98,6 +98,10 @@ class Positions(InternalCallback):
             self._at_loop_end = self._schedule(), torch.get_rng_state()
             if self._checks is not None:
                 self._checks.iteration_ends(current)
+        elif current.is_exhausted and current.loader.progress.is_trained and self._at_loop_end is not None:
+            self._loop.epochs.works_between = True
+        if self._checks is not None:
+            self._checks.look_between_loops()
 
     def after_reset(self) -> None:
         self._replay = self._checks = self._loaded = self._at_loop_end = None
@@ -293,7 +297,7 @@ class Positions(InternalCallback):
             or getattr(each, "last_epoch", 0) <= self._loop.steps * getattr(each, "advances_per_step", 1) / 2
             for each in prepared.schedulers
         )
-        has_slow_schedule |= self._loop.epochs.changes_rate_between
+        has_slow_schedule |= self._loop.epochs.works_between
         has_own_state = bool(self._custom or self._loop.callbacks.with_state())
         return any(are_trained) and (not all(are_trained) or has_slow_schedule or has_own_state)
 

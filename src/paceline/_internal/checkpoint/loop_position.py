@@ -16,7 +16,7 @@ def restore(epochs: Epochs, position: Record, loaders: list[LoaderState], keeps_
     """Put the count of epochs into a fresh `Epochs`. The ends of loops hold only while batches are cut as before."""
     epochs.epoch, epochs.given = position["epoch"], position.get("given")
     epochs.is_guessed, epochs.takes_turns = position["is_guessed"], position["takes_turns"]
-    epochs.changes_rate_between = position["changes_rate_between"]
+    epochs.works_between = position["works_between"]
     previous = position["previous"]
     if previous is not None and all(index < len(loaders) for index, _ in previous):
         epochs.previous = [LoopEnd(loaders[index], end if keeps_ends else None) for index, end in previous]
@@ -85,7 +85,7 @@ class LoopPosition:
             "is_guessed": epochs.is_guessed,
             "is_ahead": any(each.is_fetched_ahead for each in self.continued),
             "takes_turns": epochs.takes_turns,
-            "changes_rate_between": epochs.changes_rate_between,
+            "works_between": epochs.works_between,
             "names": dict(epochs.names),
         }
         if self.is_epoch_over:
@@ -94,6 +94,7 @@ class LoopPosition:
                 "is_guessed": epochs.is_guessed or epochs.repeats_first_loader,
                 "previous": saved(ends),
                 "seed_after": self.seed_after if self.at_end else None,
+                "skips_end": bool(self.at_end),
                 "is_end_assumed": epochs.previous is None,
             }
         record |= {"epoch": epochs.epoch, "given": epochs.given, "previous": saved(epochs.previous)}

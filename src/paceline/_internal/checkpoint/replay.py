@@ -9,7 +9,7 @@ import torch
 
 from paceline._internal.checkpoint import resume_warnings
 from paceline._internal.checkpoint.loop_position import Record
-from paceline._internal.data.iteration import LoaderListener, active_iterations
+from paceline._internal.data.iteration import LoaderIteration, LoaderListener, active_iterations
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.data.loader_state import LoaderState
 from paceline._internal.data.origin import Origin
@@ -70,8 +70,7 @@ class Replay(LoaderListener):
         progress = loader.progress
         self._note_start()
         if self.has_arrived:
-            peek = progress.unfinished
-            if progress in self._open and not self._is_at_end and peek is not None and peek.batches == 1:
+            if progress in self._open and not self._is_at_end and self._is_new_peek(progress.unfinished, origin):
                 self._disturbed.add(progress)
                 self._arrive(progress)
         elif self._is_aside(origin):
@@ -102,6 +101,12 @@ class Replay(LoaderListener):
     def _is_aside(self, origin: Origin) -> bool:
         """The saved run only peeked or evaluated at this line."""
         return self._position["names"].get(origin.name) is False
+
+    def _is_new_peek(self, earlier: LoaderIteration | None, following: Origin) -> bool:
+        """One that the saved run did not make, so that it has taken the position."""
+        if earlier is None or earlier.batches > 1:
+            return False
+        return earlier.origin.name not in (following.name, *self._position["names"])
 
     def _is_open_loop(self, origin: Origin) -> bool:
         """Tells when a script has passed over the finished loops by itself."""

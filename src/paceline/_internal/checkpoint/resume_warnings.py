@@ -43,6 +43,11 @@ UNFINISHED = (
     "it was saved after a loop of its first epoch, which was taken for the end of that epoch. Epochs turn out to have "
     "a further training loop, which that one has missed. Save inside a loop, or after the epoch's last."
 )
+SKIPPED = (
+    "it was saved on an epoch's last batch and went on with the next epoch, so any code after that epoch's loop did "
+    "not run. The script turns out to change a learning rate or to evaluate between epochs. Register any object with "
+    "register_for_checkpointing, and a resumed run runs that code."
+)
 NOT_ARRIVED = (
     "it trains before it has come back to the loop in which it was saved, so that training may be a repeat. Run the "
     "same loops as the saved run, from start.epoch on."
@@ -110,6 +115,10 @@ class ResumeChecks:
                     self._warn(UNFINISHED)
         if self._suspect is not None and epochs.loops[-1] is not self._suspect:
             self._warn(RECOUNTED)
+
+    def look_between_loops(self) -> None:
+        if self._epochs.works_between and self._position.get("skips_end"):
+            self._warn(SKIPPED)
 
     def iteration_ends(self, current: LoaderIteration) -> None:
         """Compare the loop that was resumed with the same loop of the next epoch."""

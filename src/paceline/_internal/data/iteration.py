@@ -57,6 +57,7 @@ class LoaderIteration:
         uses: How many of its batches a backward pass has followed while it was open.
         used_until: The position that follows the latest of those.
         is_continued: It goes on where a training loop of an earlier run was saved.
+        is_interrupted: Another iteration over its loader has come and gone, and may have drawn from its generators.
         is_exhausted: The loop has asked for a batch after the last.
         is_epoch_given: The script has set its epoch.
         is_sampled: A backward pass has used its last batch after it was closed.
@@ -77,7 +78,7 @@ class LoaderIteration:
         self.trained = False
         self.uses = self.used_until = 0
         self.is_continued = self.is_exhausted = self.is_epoch_given = False
-        self.is_sampled = False
+        self.is_sampled = self.is_interrupted = False
         self.may_reshuffle = False
         self.is_closed = False
         self.batches = 0

@@ -313,7 +313,11 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         with rng.preserved():
             rng.restore(saved["random_at_start"])
             items = self.batch_source.open(start)
-            return current, items, next(items, None), saved.get("stop")
+            first = next(items, None)
+        if saved.get("generators_after_read"):
+            current.is_interrupted = True
+            progress.order.load_state_dict({"generators": saved["generators_after_read"], "seeds": [], "samplers": []})
+        return current, items, first, saved.get("stop")
 
     def _synchronize(self, peers: Group) -> None:
         for kind in self.rng_types:

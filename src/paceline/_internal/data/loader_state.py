@@ -63,7 +63,7 @@ class LoaderState:
     def return_to(self, outer: LoaderIteration) -> None:
         """Another iteration has come and gone in the middle of this one."""
         self.set_epoch(outer.epoch)
-        self.unfinished = outer
+        self.unfinished, outer.is_interrupted = outer, True
         if outer.upcoming is None:
             self.finish(outer)
 
@@ -90,6 +90,7 @@ class LoaderState:
             "order": current.order_at_start,
             "random_at_start": current.random_at_start,
             "random_before_read": current.random_before_read,
+            "generators_after_read": self.order.state_dict()["generators"] if current.is_interrupted else None,
             "snapshot": current.snapshot and tuple(current.snapshot),
         }
 
@@ -152,4 +153,4 @@ def with_batch_size(state: Saved, saved_size: int | None, size: int | None) -> S
 
 
 def _moved_to(state: Saved, position: int) -> Saved:
-    return state | {"consumed": position, "step_start": position, "snapshot": None}
+    return state | {"consumed": position, "step_start": position, "snapshot": None, "generators_after_read": None}

@@ -24,7 +24,7 @@ class BatchUse:
         self.has_stray_step = self.has_backward = False
         self._fetched: dict[Any, LoaderIteration] = {}  # Since the latest backward pass, for each loader.
         self._first_batches: dict[Any, list[weakref.ref[torch.Tensor]]] = {}
-        self._trains_on_loaders = self._is_stray = self._finishes_window = False
+        self._has_stepped = self._trains_on_loaders = self._is_stray = self._finishes_window = False
 
     def note_batch(self, current: LoaderIteration, batch: Any) -> None:
         progress = current.loader.progress
@@ -47,10 +47,12 @@ class BatchUse:
                 if each.is_closed:
                     self._note_closed(each)
         self._is_stray = self._trains_on_loaders and not (is_in_iteration or self._finishes_window)
+        self.has_stray_step |= self._is_stray and self._has_stepped  # Before any step, it may be a dry run.
         return used
 
     def note_step(self) -> None:
         self.has_stray_step |= self._is_stray
+        self._has_stepped = True
         self._is_stray = self._finishes_window = self.has_backward = False
 
     def _note_closed(self, closed: LoaderIteration) -> None:

@@ -87,7 +87,7 @@ class Epochs:
         given: The number that the script gave to `set_epoch` for this epoch.
         is_guessed: Epochs have been counted that hold two loops over one loader, and each might have been an epoch.
         takes_turns: Each loop over the first loader has proved to be an epoch, whatever its place in the script.
-        changes_rate_between: A learning rate has changed between two loops.
+        works_between: Between two loops, the script has changed a learning rate or evaluated on a training loader.
         names: The `Origin.name` of each iteration so far, and whether one from there was trained on.
     """
 
@@ -97,7 +97,7 @@ class Epochs:
         self.loops: list[Loop] = []
         self.previous: list[LoopEnd] | None = None
         self.given: int | None = None
-        self.is_guessed = self.takes_turns = self.changes_rate_between = False
+        self.is_guessed = self.takes_turns = self.works_between = False
         self.names: dict[str, bool] = {}
         self._loaders_at_start = len(loaders)
         self._has_trained = False
