@@ -20,6 +20,7 @@ from tests.integration.transformers.test_sharded_trainers import (
 )
 from tests.support.harness import Cases
 from tests.support.sharding import adamw, assert_weights, held, llama, plain_training, rank, samples
+from tests.support.versions import transformers_is_at_least
 
 cases = Cases(__file__)
 # One step on all the samples, so that their order does not matter.
@@ -66,7 +67,9 @@ def test_dpo_loads_its_model_and_its_reference_model_sharded(folder):
     parts = {"prompt": 0, "chosen": 1, "rejected": 2}
     pairs = Dataset.from_dict({name: [sentence(i + shift, 3) for i in range(16)] for name, shift in parts.items()})
     results = []
-    for index, (options, loads_reference) in enumerate([(zero(3), True), (zero(3), False), ({}, True)]):
+    # Older releases of TRL refuse to make a reference model themselves under ZeRO-3.
+    sharded = [(zero(3), True), (zero(3), False)] if transformers_is_at_least("5") else [(zero(3), True)]
+    for index, (options, loads_reference) in enumerate([*sharded, ({}, True)]):
         reset()
         arguments = DPOConfig(folder / str(index), **SETTINGS | options | {"bf16": False, "save_strategy": "no"})
         model = AutoModelForCausalLM.from_pretrained(path)
@@ -74,8 +77,8 @@ def test_dpo_loads_its_model_and_its_reference_model_sharded(folder):
         trainer = DPOTrainer(model, reference, args=arguments, train_dataset=pairs, processing_class=tokenizer())
         results.append(finish(trainer))
         assert held(trainer.ref_model.lm_head.weight) == (256 if options else 512)
-    for each in results[:2]:
-        assert_close(each, results[2])
+    for each in results[:-1]:
+        assert_close(each, results[-1])
 
 
 @cases.on(2)
