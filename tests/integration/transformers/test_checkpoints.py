@@ -14,6 +14,7 @@ from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
 from paceline import CheckpointError
+from paceline.utils import wait_for_everyone
 from tests.support.checkpoints import as_its_own_machine
 from tests.support.harness import Cases, paceline_warnings, run
 from tests.support.sharding import rank
@@ -66,13 +67,26 @@ def test_a_damaged_checkpoint_is_passed_over(folder):
     reference = train(build(folder / "first"))
     assert listed(folder / "first") == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
     ways = {"True": lambda _: True, "asked": get_last_checkpoint, "own glob": lambda run: max(run.glob("checkpoint-*"))}
+
+    def checking_after_step_4(run):
+        """The damaged one has a higher number, which must not make the limit delete the new one."""
+
+        def check(state):
+            if state.global_step == 4:
+                wait_for_everyone()
+                assert listed(run) == ["_damaged-checkpoint-4", "_damaged-checkpoint-5", "checkpoint-4"]
+
+        return on("on_step_begin", check)
+
     for name, way in ways.items():
         run = folder / name
         on_main(shutil.copytree, folder / "first", run)
         on_main(flip_a_byte, run / "checkpoint-5/optimizer.pt")
         on_main(os.remove, run / "checkpoint-4/rng_state_1.pth")
         with paceline_warnings() as texts:
-            assert_same(train(build(run, save_total_limit=1), way(run)), reference)
+            trainer = build(run, save_total_limit=1)
+            trainer.add_callback(checking_after_step_4(run))
+            assert_same(train(trainer, way(run)), reference)
         assert len(texts) == (rank() == 0)
         assert all("optimizer.pt does not match" in each and "checkpoint-2 instead" in each for each in texts)
         assert [each for each in listed(run) if each.startswith("checkpoint")] == ["checkpoint-5"]

@@ -129,6 +129,12 @@ def _rotate(rotate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return active[-1].rotate(rotate, *args, **kwargs) if active else rotate(*args, **kwargs)
 
 
+def _save_state(save_to_json: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    for saver in active:
+        saver.name_best()
+    save_to_json(*args, **kwargs)
+
+
 def _create_accelerator(create: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Trainer's Accelerator knows too little of the run to save it."""
     with patch_environment(**{str(CHECKPOINT_EVERY.env): ""}):
@@ -148,6 +154,6 @@ PATCHES = [
     Patch(Trainer, private.LOAD_RANDOM_STATE, parameters=("checkpoint",)),
     Patch(Trainer, private.LOAD_BEST_MODEL),
     Patch(Trainer, "get_batch_samples"),
-    Patch(TrainerState, "save_to_json"),
+    Patch(TrainerState, "save_to_json", _save_state),
     Patch(CallbackHandler, "on_save", parameters=("args", "state", "control")),
 ]

@@ -50,6 +50,10 @@ def choose_checkpoint(saver: Saver, asked: Any, by_itself: bool) -> Any:
     if is_path and search.found is None:
         search = _named(saver, TrainerFolder(Path(asked)), run, search)
     search.report()
+    if is_path and search.found is not None and _is_in_run(saver, search.found, run):
+        # The script's `get_last_checkpoint` may have passed over some, and has warned of them.
+        step = folders.step_of(search.found.name) or 0
+        search.faults = newest.newest_of_all(run, world, lambda each: (folders.step_of(each.name) or 0) > step).faults
     saver.damaged = list(search.faults)
     # An unfinished folder is only known as such until the leftovers go.
     for folder in [each for each, fault in search.faults.items() if fault == newest.UNFINISHED]:
@@ -76,6 +80,11 @@ def _agreed(saver: Saver, asked: Any, run: Path) -> Any:
     return True if len(set(answers)) > 1 and all(is_own for _, is_own in answers) else asked
 
 
+def _is_in_run(saver: Saver, folder: TrainerFolder, run: Path) -> bool:
+    is_named_so = folder.path.parent == run and folders.step_of(folder.name) is not None
+    return saver.world.broadcast_object(is_named_so and folder.path.is_dir())
+
+
 def _descends(folder: TrainerFolder, origin: str, call: int) -> bool:
     record = Record.of(folder.path)
     return (record.origin, record.train_call) == (origin, call)
@@ -84,9 +93,7 @@ def _descends(folder: TrainerFolder, origin: str, call: int) -> bool:
 def _named(saver: Saver, folder: TrainerFolder, run: Path, newer: newest.Search) -> newest.Search:
     """Verify the checkpoint that the script names. If it is the run's newest, the one before may stand in for it."""
     world = saver.world
-    is_own = folder.path.parent == run and folders.step_of(folder.name) is not None and folder.path.is_dir()
-    sights = world.all_gather_object("Trainer's start", (is_own, folder.manifest_path() is not None))
-    is_own, has_manifest = sights[0]
+    is_own, has_manifest = _is_in_run(saver, folder, run), world.broadcast_object(folder.manifest_path() is not None)
     fault = newest.fault_on_any_rank(folder, world) if is_own or has_manifest else None
     if fault is None:
         return newest.Search(folder, newer.faults)

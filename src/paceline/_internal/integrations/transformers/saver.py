@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy, deepcopy
@@ -19,7 +18,7 @@ from paceline._internal.checkpoint.async_save import AsyncSaver, SaveFuture, bac
 from paceline._internal.checkpoint.errors import run_on_all_ranks
 from paceline._internal.checkpoint.staging import Stager
 from paceline._internal.checkpoint.trainer_format.deferred import DeferredWrites
-from paceline._internal.checkpoint.trainer_format.folders import Stamps, TrainerFolder, checkpoints_in, step_of
+from paceline._internal.checkpoint.trainer_format.folders import Stamps, TrainerFolder
 from paceline._internal.checkpoint.trainer_format.record import Record
 from paceline._internal.checkpoint.transaction import Transaction
 from paceline._internal.core.transformers_private import saving as private
@@ -31,10 +30,10 @@ from paceline._internal.integrations.transformers.overrides import (
     package_of,
     replaced,
 )
+from paceline._internal.integrations.transformers.rotation import RemovingWhole, remove_older_extras
 from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group
 
-_EXTRAS_KEPT = 3
 _OPERATION = "Trainer's save"
 active: list[Saver] = []
 
@@ -97,7 +96,7 @@ class Saver:
             stack.enter_context(extended(handler, "on_save", self._on_save))
             stack.enter_context(extended(handler, "on_train_end", self._on_train_end))
             for module in (trainer_module, trainer_utils):
-                stack.enter_context(replaced(module, "shutil", _RemovingWhole()))
+                stack.enter_context(replaced(module, "shutil", RemovingWhole()))
             stack.callback(self._close)
             yield self
 
@@ -143,13 +142,12 @@ class Saver:
             transaction.discarded_on_error(),
             replaced(trainer, private.OUTPUT_DIR, lambda *_, **__: save.scratch),
             extended(trainer, private.PUSH, lambda push, *_, **__: pushes.append(push)),
-            extended(trainer.state, "save_to_json", partial(self._save_state, save)),
             tensor_writes.deferred_to(writes) if defers else nullcontext(),
         ):
             try:
                 result = write_files(*args, **kwargs)
             finally:
-                self._name_best(save)
+                self.name_best()
             if transaction.is_writer:
                 save.record.write(transaction.staged)
         commit = partial(self._commit, save, transaction, writes, trainer.state.global_step)
@@ -168,6 +166,17 @@ class Saver:
             return rotate(*args, **kwargs)
         args = tuple(_in_place(save, each) for each in args)
         return save.rotations.append(partial(rotate, *args, **{key: _in_place(save, kwargs[key]) for key in kwargs}))
+
+    def name_best(self) -> None:
+        """Trainer has looked for the best checkpoint beside the staged one."""
+        state, save = self.trainer.state, self._current
+        if save is None or save.scratch is None:
+            return
+        state.best_model_checkpoint = _in_place(save, state.best_model_checkpoint)
+        if step := getattr(state, "best_global_step", None):
+            best = os.path.join(save.run_dir, f"checkpoint-{step}")
+            if step == state.global_step or os.path.isdir(best):
+                state.best_model_checkpoint = best
 
     def _save(self, save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self.trainer
@@ -239,25 +248,7 @@ class Saver:
         for rotate in rotations:
             rotate()
         if not self.trainer.args.save_total_limit and save.record.is_extra:
-            best = os.path.basename(self.trainer.state.best_model_checkpoint or "")
-            present = checkpoints_in(save.folder.path.parent)
-            records = {each: Record.of(each.path) for each in present if each.name not in (best, save.folder.name)}
-            extras = [f for f, each in records.items() if each.is_extra and each.train_call == save.record.train_call]
-            for folder in extras[: 1 - _EXTRAS_KEPT]:
-                folder.remove()
-
-    def _save_state(self, save: _Save, save_to_json: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._name_best(save)
-        save_to_json(*args, **kwargs)
-
-    def _name_best(self, save: _Save) -> None:
-        """Trainer has looked for the best checkpoint beside the staged one."""
-        state = self.trainer.state
-        state.best_model_checkpoint = _in_place(save, state.best_model_checkpoint)
-        if step := getattr(state, "best_global_step", None):
-            best = os.path.join(save.run_dir, f"checkpoint-{step}")
-            if step == state.global_step or os.path.isdir(best):
-                state.best_model_checkpoint = best
+            remove_older_extras(save.folder, save.record.train_call, self.trainer.state.best_model_checkpoint)
 
     def _has_own_on_save(self) -> bool:
         return any(package_of(each.on_save) != "transformers" for each in self.trainer.callback_handler.callbacks)
@@ -323,16 +314,3 @@ def _in_place(save: _Save, value: Any) -> Any:
         return value
     rest = value.removeprefix(save.scratch).lstrip(os.sep)
     return os.path.join(save.run_dir, rest) if rest else save.run_dir
-
-
-class _RemovingWhole:
-    """Stands in for `shutil` in Trainer's modules, so that a crash leaves no half of an old checkpoint."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(shutil, name)
-
-    def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
-        if step_of(Path(path).name) is not None and not Path(path).is_symlink():
-            TrainerFolder(Path(path)).remove()
-        else:
-            shutil.rmtree(path, *args, **kwargs)
