@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import shutil
@@ -52,6 +53,7 @@ def strategy_options(name):
 
 def build(folder, kind=Trainer, strategy="DDP", callbacks=None, **options):
     """`kind` is a subclass of Trainer, or "SFT" or "DPO", which train a LoRA adapter."""
+    gc.freeze()  # Trainer collects garbage at every start, which would take most of a short run's time.
     unset_hf_deepspeed_config()
     for name in [
         name for name in os.environ if name.startswith(("FSDP_", "ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEP"))

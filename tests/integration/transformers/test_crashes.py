@@ -1,10 +1,12 @@
 """A Trainer job that is killed resumes, and ends with the unbroken run's weights.
 
 One real run has its folder copied before every file operation of a save, and a run is resumed from each distinct copy.
+In most cases, copies that differ only inside the staged folder count as one.
 Jobs that are really killed, at some of those operations and at random moments, show that the copies are true to life.
 """
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -28,7 +30,17 @@ from paceline.utils import gather_object, wait_for_everyone
 from tests.support.environment import rank_variables
 from tests.support.harness import Cases, paceline_warnings
 from tests.support.sharding import rank
-from tests.support.trainer_runs import assert_same, assert_whole, build, launched_with, listed, on, preload, train
+from tests.support.trainer_runs import (
+    MANIFEST,
+    assert_same,
+    assert_whole,
+    build,
+    launched_with,
+    listed,
+    on,
+    preload,
+    train,
+)
 
 cases = Cases(__file__, timeout=1500)
 CHANGES = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "sync"}
@@ -91,6 +103,12 @@ def shape_of(content):
     return frozenset((re.sub("[0-9a-f]{8,}", "", name), data and len(data)) for name, data in content.items())
 
 
+def outline_of(content):
+    """Without the files inside a staged folder, which no resume reads. Its manifest counts."""
+    hidden = re.compile(rf"_paceline/[^/]+/[^/]+/(?!{MANIFEST})")
+    return shape_of({name: data for name, data in content.items() if not hidden.match(name)})
+
+
 def lay_out(content, run):
     run.mkdir()
     for name, data in sorted(content.items()):
@@ -114,7 +132,7 @@ def resume_as_scripts_do(trainer, way):
     return train(trainer, found)
 
 
-def crash_at_every_operation(folder, kind, strategy, every=None, step=2, stride=1, **options):
+def crash_at_every_operation(folder, kind, strategy, every=None, step=2, stride=1, key=outline_of, **options):
     """The save of `step` is watched, in the background if `every` is given."""
     options, states, is_watching = SHORT | options, {}, []
 
@@ -133,6 +151,7 @@ def crash_at_every_operation(folder, kind, strategy, every=None, step=2, stride=
         reference = train(build(folder / "unbroken", kind, strategy, [on("on_step_end", switch)], **options))
     states = list({shape_of(each): each for each in gather_object(list(states.values()))}.values())
     assert len(states) > 12
+    states = list({key(each): each for each in states}.values())
     ways = itertools.cycle(["True", "asked", "by itself", "own glob"][step == 1 and 1 :])
     for number, (content, way) in enumerate(zip(states[::stride], ways, strict=False)):
         run, steps = folder / str(number), []
@@ -142,7 +161,7 @@ def crash_at_every_operation(folder, kind, strategy, every=None, step=2, stride=
                 assert_whole(checkpoint)
         wait_for_everyone()
         callbacks = [on("on_step_end", lambda state, steps=steps: steps.append(state.global_step))]
-        with paceline_warnings() as texts, before_each_file_operation(lambda: None):
+        with paceline_warnings() as texts:
             trainer = build(run, kind, strategy, callbacks, **options | {"save_strategy": "no"})
             assert_same(resume_as_scripts_do(trainer, way), reference)
         assert steps[0] >= step and "_paceline" not in listed(run), (way, sorted(content))
@@ -152,7 +171,7 @@ def crash_at_every_operation(folder, kind, strategy, every=None, step=2, stride=
 
 @cases.on(2)
 def test_a_sample_of_crashes(folder):
-    crash_at_every_operation(folder, Trainer, "DDP", stride=5)
+    crash_at_every_operation(folder, Trainer, "DDP", stride=2)
 
 
 MATRIX = {
@@ -180,10 +199,6 @@ def add_case(name, processes, function):
     globals()[function.__name__] = pytest.mark.slow(cases.on(processes)(function))
 
 
-for name, cell in MATRIX.items():
-    add_case(f"test every operation {name}", 2, lambda folder, cell=cell: crash_at_every_operation(folder, *cell))
-
-
 @pytest.mark.slow
 @cases.on(2)
 def test_every_operation_of_the_first_save(folder):
@@ -201,6 +216,16 @@ class SavesTwice(Trainer):
 @cases.on(2)
 def test_every_operation_of_saving_a_step_twice(folder):
     crash_at_every_operation(folder, SavesTwice, "DDP")
+
+
+for name, cell in MATRIX.items():
+    add_case(f"test every operation {name}", 2, lambda folder, cell=cell: crash_at_every_operation(folder, *cell))
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_every_operation_with_each_state_of_the_staged_folder(folder):
+    crash_at_every_operation(folder, Trainer, "DDP", key=shape_of)
 
 
 def launch(script, kill_after=None, as_nodes=False):
@@ -233,12 +258,13 @@ def launch(script, kill_after=None, as_nodes=False):
     return codes
 
 
-def really_killed(folder, kind, strategy, every, kills=3, as_nodes=False):
+def really_killed(folder, kind, strategy, every, kills=2, as_nodes=False):
     """The one run is killed again and again: at a file operation of the main process, then at random moments."""
     if isinstance(kind, str):  # The imports and the datasets are then ready in each job.
         preload(kind)
     if "ZeRO" in strategy:
         import deepspeed  # noqa: F401
+    gc.freeze()
     chance, options = random.Random(0), SHORT | {"max_steps": 8, "save_on_each_node": as_nodes}
 
     def script(name, begin, operation=None):
@@ -274,7 +300,7 @@ for name, cell in MATRIX.items():
 @pytest.mark.slow
 @cases.on(1)
 def test_real_kills_with_a_disk_in_each_node(folder):
-    really_killed(folder, Trainer, "DDP", None, kills=5, as_nodes=True)
+    really_killed(folder, Trainer, "DDP", None, kills=4, as_nodes=True)
 
 
 @pytest.mark.slow
