@@ -370,7 +370,7 @@ def sampled(script):
 
 def check_a_position_that_cannot_be_known_gets_a_warning(folder):
     assert_warns(folder, cycled, [2, 4, 6], "itertools.cycle")
-    assert_warns(folder, prefetched, [1, 2, 4, 6], "prefetcher")
+    assert_warns(folder, prefetched, [1, 2, 3, 4, 6], "prefetcher")
     assert_warns(folder, listed, [2], "list(loader)")
     assert_warns(folder, sampled, [2], "next(iter(loader))", is_same=True)
     results = resumed_runs(folder / "periodic", sampled, slice(1, 3), "checkpoint_every")

@@ -83,7 +83,7 @@ class LoopPosition:
 
         record: Record = {
             "is_guessed": epochs.is_guessed,
-            "is_ahead": any(each.is_fetched_ahead for each in self.continued),
+            "is_ahead": any(each.is_fetched_ahead and not each.is_closed for each in epochs.loops[-1].members.values()),
             "takes_turns": epochs.takes_turns,
             "works_between": epochs.works_between,
             "names": dict(epochs.names),

@@ -106,13 +106,17 @@ class ResumeChecks:
 
     def after_step(self, has_stray_step: bool) -> None:
         position, epochs = self._position, self._epochs
-        if epochs.epoch == position["epoch"]:
-            if has_stray_step and "open" in position:
-                self._warn(STRAY)
-            if position.get("is_end_assumed") and len(epochs.loops) > len(position["previous"]):
-                before = epochs.loops[-2].leader
-                if before is None or before.is_closed:
-                    self._warn(UNFINISHED)
+        if (
+            has_stray_step
+            and ("open" in position or position.get("skips_end"))
+            and epochs.epoch <= position["epoch"] + 1
+        ):
+            self._warn(STRAY)
+        is_after_assumed_end = position.get("is_end_assumed") and epochs.epoch == position["epoch"]
+        if is_after_assumed_end and len(epochs.loops) > len(position["previous"]):
+            before = epochs.loops[-2].leader
+            if before is None or before.is_closed:
+                self._warn(UNFINISHED)
         if self._suspect is not None and epochs.loops[-1] is not self._suspect:
             self._warn(RECOUNTED)
 
