@@ -141,7 +141,14 @@ def _create_accelerator(create: Callable[..., Any], trainer: Any, *args: Any, **
         return create(trainer, *args, **kwargs)
 
 
+def _save_model(original: Callable[..., Any], trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Trainer saves weights without the Accelerator, whose callbacks compare the replicas first."""
+    trainer.accelerator._loop.before_save(output_dir or trainer.args.output_dir)
+    return original(trainer, output_dir, *args, **kwargs)
+
+
 PATCHES = [
+    Patch(Trainer, "save_model", _save_model, ("output_dir",)),
     Patch(Trainer, "train", _train, ("resume_from_checkpoint", "trial", "ignore_keys_for_eval")),
     Patch(Trainer, "create_accelerator_and_postprocess", _create_accelerator),
     Patch(Trainer, private.SAVE_CHECKPOINT, _save_checkpoint, ("model", "trial")),
