@@ -46,6 +46,7 @@ cases = Cases(__file__, timeout=1500)
 CHANGES = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "sync"}
 # The save of step 2 deletes that of step 1, and one step is left to take.
 SHORT = {"max_steps": 3, "save_steps": 1, "save_total_limit": 1}
+WAYS = ("True", "asked", "by itself", "own glob")
 NO_PROCESS = 2**22 + 1
 _watchers = []
 
@@ -115,6 +116,8 @@ def lay_out(content, run):
         if name.endswith(".owner") and data:
             data = json.dumps(json.loads(data) | {"pid": NO_PROCESS}).encode()
         (run / name).mkdir() if data is None else (run / name).write_bytes(data)
+    for path in run.glob("_paceline/*"):
+        os.utime(path, (0, 0))  # The crash came before this process started.
 
 
 def resume_as_scripts_do(trainer, way):
@@ -128,11 +131,13 @@ def resume_as_scripts_do(trainer, way):
         return train(trainer, found and str(found))
     found = get_last_checkpoint(run) if way == "asked" else any(Path(run).iterdir())
     wait_for_everyone()
-    assert found or not listed(run) or listed(run) == ["README.md"]
+    assert found or not listed(run)
     return train(trainer, found)
 
 
-def crash_at_every_operation(folder, kind, strategy, every=None, step=2, stride=1, key=outline_of, **options):
+def crash_at_every_operation(
+    folder, kind, strategy, every=None, step=2, stride=1, key=outline_of, ways=WAYS, **options
+):
     """The save of `step` is watched, in the background if `every` is given."""
     options, states, is_watching = SHORT | options, {}, []
 
@@ -141,9 +146,8 @@ def crash_at_every_operation(folder, kind, strategy, every=None, step=2, stride=
             states.setdefault(shape_of(content := content_of(folder / "unbroken")), content)
 
     def switch(state):
-        if state.global_step == step + 1:
-            get_last_checkpoint(folder / "unbroken")  # It waits for the save in the background.
-            note()
+        get_last_checkpoint(folder / "unbroken")  # It waits for the save in the background.
+        note()
         is_watching[:] = [True] * (state.global_step == step)
         wait_for_everyone()
 
@@ -152,8 +156,7 @@ def crash_at_every_operation(folder, kind, strategy, every=None, step=2, stride=
     states = list({shape_of(each): each for each in gather_object(list(states.values()))}.values())
     assert len(states) > 12
     states = list({key(each): each for each in states}.values())
-    ways = itertools.cycle(["True", "asked", "by itself", "own glob"][step == 1 and 1 :])
-    for number, (content, way) in enumerate(zip(states[::stride], ways, strict=False)):
+    for number, (content, way) in enumerate(zip(states[::stride], itertools.cycle(ways), strict=False)):
         run, steps = folder / str(number), []
         if rank() == 0:
             lay_out(content, run)
@@ -215,7 +218,8 @@ class SavesTwice(Trainer):
 @pytest.mark.slow
 @cases.on(2)
 def test_every_operation_of_saving_a_step_twice(folder):
-    crash_at_every_operation(folder, SavesTwice, "DDP")
+    """Between the two renames, a script's own glob finds neither folder."""
+    crash_at_every_operation(folder, SavesTwice, "DDP", ways=WAYS[:3])
 
 
 for name, cell in MATRIX.items():
