@@ -4,10 +4,11 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST := $(VENV)-transformers-4.46
 LAST_4 := $(VENV)-transformers-4.57
-WITH_OTHER_LIBRARIES := tests/integration/transformers tests/integration/bigmodel/test_libraries.py \
+TRAINER_CRASHES := tests/integration/transformers/test_crashes.py
+WITH_OTHER_LIBRARIES := --ignore $(TRAINER_CRASHES) tests/integration/transformers tests/integration/bigmodel/test_libraries.py \
 	tests/integration/compat/test_diffusers_training.py tests/unit/core/transformers_private
 
-.PHONY: demo test test-quick test-slow test-programs test-older test-older-quick test-torch-versions test-gpu test-cluster test-trackers test-xla docs lint bench
+.PHONY: demo test test-quick test-slow test-programs test-older test-older-quick test-trainer test-torch-versions test-gpu test-cluster test-trackers test-xla docs lint bench
 
 SEES_A_GPU := -c 'import torch; assert torch.accelerator.is_available()' >/dev/null 2>&1
 # If the installed torch sees a GPU, then it suits the machine's driver, and the demo and the benchmarks keep to it.
@@ -35,6 +36,10 @@ test-older-quick: $(LAST_4)/.installed
 	CUDA_VISIBLE_DEVICES= $(LAST_4)/bin/python -m pytest tests/integration/transformers/test_trainer.py \
 		tests/integration/transformers/test_sharded_trainers.py tests/integration/bigmodel/test_libraries.py \
 		-k 'unused_weight-2 or do_not_divide_into_steps or is_saved_whole'
+
+test-trainer: $(VENV)/.dev $(LAST_4)/.installed
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -m '' $(TRAINER_CRASHES) $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(LAST_4)/bin/python -m pytest -m '' $(TRAINER_CRASHES) $(ARGS)
 
 test-programs: $(VENV)/.dev
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=src $(BIN)/python -m tests.programs $(ARGS)

@@ -88,6 +88,7 @@ def test_a_signal_ends_an_evaluation_which_the_restart_repeats(folder):
         assert evaluations(trainer) == evaluations(unbroken)
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_an_evaluation_with_code_around_it_runs_to_its_end(folder):
     options = {"eval_strategy": "epoch", "save_strategy": "no"}
@@ -237,6 +238,7 @@ def test_early_stopping_survives_a_restart(folder):
         assert trainer.state.global_step == 3
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_a_signal_under_a_global_batch_size(folder):
     os.environ["PACELINE_GLOBAL_BATCH_SIZE"] = "5"
