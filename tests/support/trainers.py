@@ -93,3 +93,7 @@ def outcome(trainer, resume=None):
 
 def assert_same(result, expected):
     torch.testing.assert_close(result, expected, atol=1e-5, rtol=1e-5)
+
+
+def sentence(seed, length):
+    return "".join(f" w{4 + (seed * 7 + index * 3) % (WORDS - 4)}" for index in range(length))

@@ -32,6 +32,7 @@ class _Advice(NamedTuple):
     global_batch: str = "Pass Accelerator(global_batch_size=N), or --global_batch_size N."
     schedule: str = 'Pass Accelerator(scheduler_unit="step").'
     loss: str = "a mean over tokens that needs backward(loss, weight=...)"
+    is_refused: bool = False
 
 
 def _advice(start: Record) -> _Advice:
@@ -45,7 +46,8 @@ def _advice(start: Record) -> _Advice:
     )
     if start["uses_global_batch"]:
         fix = "Look for a setting, such as max_steps, that the script works out from the number of ranks."
-    return _Advice("Call set_seed(0) before the model is built.", fix, fix, "a factor of the number of ranks")
+    seed = "Call set_seed(0) before the model is built."
+    return _Advice(seed, fix, fix, "a factor of the number of ranks", trainer["refusal"] is not None)
 
 
 def load_records(folder: Path) -> list[Record]:
@@ -153,6 +155,8 @@ def _cause(first: Record, second: Record, uses_global_batch: bool, advice: _Advi
             "codebook's moving average or a quantisation observer. A rank sees only its own batches of a step. Update "
             "that state once per optimizer step, or make a step one batch."
         )
+    elif advice.is_refused:
+        cause = f"the batches or the loss. {advice.global_batch}"
     else:
         cause = (
             "the loss. The samples and the learning rate agree, so look for a loss that couples samples, "

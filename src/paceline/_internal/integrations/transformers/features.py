@@ -44,6 +44,7 @@ FEATURES = (
     Feature("reference_models", "Sharding TRL's reference models with FSDP", "trl.models.utils"),
     Feature("oldest_release", "Mending the accumulation and the resuming of transformers 4.46"),
     Feature("global_batch", "Training with a global batch size"),
+    Feature("context_parallel", "Joining the evaluation loss of a split sequence"),
     Feature("check", "Leaving checkpoints and trackers alone during `paceline check`"),
 )
 
