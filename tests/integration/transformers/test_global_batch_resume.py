@@ -27,18 +27,30 @@ class VaryingBatches(Trainer):
         return self.accelerator.prepare(loader)
 
 
+class TwoPasses(Trainer):
+    def training_step(self, *args):
+        return super().training_step(*args) + super().training_step(*args)
+
+
 def trainer_for(name, folder, **options):
     model, data, kind = {
         "language model": (language_model, sequences(), Trainer),
         "classifier": (encoder, sequences(labels="classes"), Trainer),
         "stream": (language_model, Stream(), Trainer),
         "varying batches": (language_model, sequences(), VaryingBatches),
+        "two passes": (language_model, sequences(), TwoPasses),
     }[name]
     return build(folder, model(), data, kind, max_steps=8, **options)
 
 
 # An epoch has 5 steps. Trainer does not know where a stream's epochs end.
-STOPS = {"language model": (3, 5, 7), "classifier": (3,), "stream": (3, 5, 7), "varying batches": (2,)}
+STOPS = {
+    "language model": (3, 5, 7),
+    "classifier": (3,),
+    "stream": (3, 5, 7),
+    "varying batches": (2,),
+    "two passes": (6,),
+}
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -26,7 +26,8 @@ from tests.support.trainers import (
 
 cases = Cases(__file__)
 pytestmark = pytest.mark.slow
-EVALUATION = {"eval_strategy": "epoch", "max_steps": 6}
+# DDP's search for unused parameters fails under the activation checkpointing that TRL 0.26 turns on.
+OPTIONS = {"eval_strategy": "epoch", "max_steps": 6, "ddp_find_unused_parameters": False}
 
 
 def texts(count):
@@ -44,14 +45,14 @@ def pairs(count):
 
 
 def sft(folder, dropout=0.1, lora=False, **options):
-    model, arguments = language_model(dropout), SFTConfig(str(folder), **SETTINGS | EVALUATION | options)
+    model, arguments = language_model(dropout), SFTConfig(str(folder), **SETTINGS | OPTIONS | options)
     adapter = LoraConfig(r=2, lora_dropout=0.1, target_modules=["q_proj", "v_proj"]) if lora else None
     data = {"train_dataset": texts(SAMPLES), "eval_dataset": texts(11)}
     return SFTTrainer(model=model, args=arguments, processing_class=tokenizer(), peft_config=adapter, **data)
 
 
 def dpo(folder, dropout=0.1, **options):
-    arguments = DPOConfig(str(folder), disable_dropout=False, **SETTINGS | EVALUATION | options)
+    arguments = DPOConfig(str(folder), disable_dropout=False, **SETTINGS | OPTIONS | options)
     models = {"model": language_model(dropout), "ref_model": language_model(0.0)}
     data = {"train_dataset": pairs(SAMPLES), "eval_dataset": pairs(11)}
     if arguments.precompute_ref_log_probs:  # TRL passes the results between ranks through the dataset's folder.

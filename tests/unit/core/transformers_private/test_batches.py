@@ -7,11 +7,7 @@ from paceline._internal.core.transformers_private import batches as private
 
 def test_trainer_has_the_methods_and_calls_them():
     trainer = pytest.importorskip("transformers").Trainer
-    firsts = {
-        private.COUNT_ITEMS: "batch_samples",
-        private.LOAD_RANDOM_STATE: "checkpoint",
-        private.SAVE_CHECKPOINT: "model",
-    }
+    firsts = {private.COUNT_ITEMS: "batch_samples", private.SAVE_RANDOM_STATE: "output_dir"}
     for name, first in firsts.items():
         assert list(inspect.signature(getattr(trainer, name)).parameters)[1] == first
         assert f"self.{name}(" in inspect.getsource(trainer)

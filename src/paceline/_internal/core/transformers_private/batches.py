@@ -6,10 +6,8 @@ from typing import Any
 
 # `(trainer, batch_samples, device)` counts labels, in training and in evaluation. It came with transformers 4.57.
 COUNT_ITEMS = "_get_num_items_in_batch"
-# `(trainer, checkpoint)` runs once in a resumed run, before its first step.
-LOAD_RANDOM_STATE = "_load_rng_state"
-# `(trainer, model, trial, ...)` writes a checkpoint and deletes older ones.
-SAVE_CHECKPOINT = "_save_checkpoint"
+# `(trainer, output_dir)` runs on every rank, in each save that can be resumed from.
+SAVE_RANDOM_STATE = "_save_rng_state"
 
 
 def train_batch_size(trainer: Any) -> int:

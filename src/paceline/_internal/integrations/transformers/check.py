@@ -10,7 +10,7 @@ from transformers import trainer as trainer_module
 from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
 
-from paceline._internal.core.transformers_private import batches as private
+from paceline._internal.core.transformers_private import saving as private
 from paceline._internal.integrations.transformers import global_batch
 from paceline._internal.integrations.transformers.global_batch import refusals
 from paceline._internal.integrations.transformers.patches import Patch

@@ -8,7 +8,7 @@ batches of the step are run as a loop of one's own would run them.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import transformers
@@ -18,10 +18,12 @@ from transformers.trainer import Trainer
 from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.core.settings.training import GLOBAL_BATCH_SIZE
 from paceline._internal.core.transformers_private import batches as private
+from paceline._internal.core.transformers_private.saving import LOAD_RANDOM_STATE
 from paceline._internal.integrations.transformers.global_batch import arguments, refusals, weights
 from paceline._internal.integrations.transformers.global_batch.accelerator import TrainerAccelerator
 from paceline._internal.integrations.transformers.global_batch.loader import training_loader
 from paceline._internal.integrations.transformers.global_batch.steps import Steps
+from paceline._internal.integrations.transformers.overrides import replaced
 from paceline._internal.integrations.transformers.patches import Patch
 
 # A version that lacks one of these is refused, not warned of, since the user has asked for the option.
@@ -29,7 +31,8 @@ _NEEDED = (
     Patch(Trainer, "get_batch_samples", parameters=("epoch_iterator", "num_batches")),
     Patch(Trainer, "training_step", parameters=("model", "inputs", "num_items_in_batch")),
     Patch(Trainer, "floating_point_ops", parameters=("inputs",)),
-    Patch(Trainer, private.LOAD_RANDOM_STATE, parameters=("checkpoint",)),
+    Patch(Trainer, LOAD_RANDOM_STATE, parameters=("checkpoint",)),
+    Patch(Trainer, private.SAVE_RANDOM_STATE, parameters=("output_dir",)),
 )
 
 
@@ -72,7 +75,7 @@ def _accumulation_left_open() -> Iterator[None]:
     if plugin is None:
         yield
         return
-    with _attributes(trainer_module, GradientAccumulationPlugin=lambda num_steps=None, **rest: plugin(**rest)):
+    with replaced(trainer_module, "GradientAccumulationPlugin", lambda num_steps=None, **rest: plugin(**rest)):
         yield
 
 
@@ -87,20 +90,10 @@ def _train(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -
     if reason := refusals.of_trainer(trainer):
         raise UnsupportedError(refusals.message(trainer, trainer.accelerator.setting, reason))
     # Set on the object, these come before the methods of any subclass, which they then call once per batch.
-    with _attributes(trainer, **Steps(trainer).methods()):
+    with ExitStack() as stack:
+        for name, method in Steps(trainer).methods().items():
+            stack.enter_context(replaced(trainer, name, method))
         return train(trainer, *args, **kwargs)
-
-
-@contextmanager
-def _attributes(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            vars(owner).pop(name, None)
-        vars(owner).update(before)
 
 
 def _count_items(count: Callable[..., Any], trainer: Any, batch_samples: list[Any], *args: Any, **kwargs: Any) -> Any:

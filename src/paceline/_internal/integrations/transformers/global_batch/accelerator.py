@@ -18,6 +18,7 @@ from paceline._internal.core.settings import Resolved
 from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.loop.loss_weighting import Weight
+from paceline._internal.loop.step_policy import StepPolicy
 from paceline._internal.loop.usage_warnings import calling_library
 from paceline._internal.runtime import process, rng
 from paceline._internal.runtime.distributed import collectives
@@ -46,6 +47,10 @@ class TrainerAccelerator(Accelerator):
     @property
     def setting(self) -> Resolved[Any]:
         return self._loop.global_batch_size
+
+    @property
+    def policy(self) -> StepPolicy:
+        return self._loop.policy
 
     @property
     def data_group(self) -> Group:

@@ -57,7 +57,9 @@ def of_trainer(trainer: Any) -> str | None:
         return f'with loss_type="bco_pair", {_RUNNING_MEAN}'
     if classes_from("sentence_transformers", kind):
         losses = trainer.loss.values() if isinstance(trainer.loss, Mapping) else [trainer.loss]
-        return next(filter(None, (_of_loss(loss, trainer.model) for loss in losses)), None)
+        parts = [part for loss in losses if isinstance(loss, nn.Module) for part in loss.modules()]
+        if any(getattr(part, "gather_across_devices", False) for part in parts):
+            return "its loss takes negatives from all ranks. Set gather_across_devices=False"
     return None
 
 
@@ -67,19 +69,4 @@ def of_loader(loader: Any) -> str | None:
             f"its get_train_dataloader returns a {type(loader).__name__} that was not prepared. Return "
             "self.accelerator.prepare(loader), for a DataLoader over all the data"
         )
-    return None
-
-
-def _of_loss(loss: Any, model: nn.Module) -> str | None:
-    """For a loss of sentence-transformers, which is a module around the model."""
-    if not isinstance(loss, nn.Module):
-        return None
-    name = type(loss).__name__
-    if any(getattr(part, "gather_across_devices", False) for part in loss.modules()):
-        return f"its {name} takes negatives from all ranks. Set gather_across_devices=False"
-    # Some losses hold a second model, which they do not train and leave unfrozen.
-    others = [part for part in loss.modules() if isinstance(part, type(model))]
-    known = {parameter for part in (model, *others) for parameter in part.parameters()}
-    if any(parameter.requires_grad and parameter not in known for parameter in loss.parameters()):
-        return f"its {name} has weights of its own, whose gradients are not averaged over the ranks"
     return None

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from transformers.trainer_utils import has_length
 
 from paceline._internal.core.transformers_private import batches as private
+from paceline._internal.core.transformers_private.saving import LOAD_RANDOM_STATE
 from paceline._internal.data.batch_info import StepPosition
 from paceline._internal.integrations.transformers.global_batch import weights
 from paceline._internal.integrations.transformers.global_batch.accelerator import own_loop_error
@@ -18,6 +21,7 @@ from paceline._internal.runtime import rng
 from paceline._internal.runtime.process import warn
 
 Fetched = tuple[list[Any], Any]  # What `get_batch_samples` returns: the batches, and `num_items_in_batch`.
+_POLICY_FILE = "paceline_steps.json"
 
 
 class _BegunStep(NamedTuple):
@@ -37,6 +41,7 @@ class Steps:
         self._trainer = trainer
         self._build_loader, self._fetch = trainer.get_train_dataloader, trainer.get_batch_samples
         self._train_on, self._count_operations = trainer.training_step, trainer.floating_point_ops
+        self._save_random_state = getattr(trainer, private.SAVE_RANDOM_STATE)
         self._begun: _BegunStep | None = None
 
     def methods(self) -> dict[str, Callable[..., Any]]:
@@ -46,8 +51,8 @@ class Steps:
             "get_batch_samples": self._begin,
             "training_step": self._run,
             "floating_point_ops": lambda inputs: 0 if isinstance(inputs, _StandIn) else self._count_operations(inputs),
-            # Randomness follows from a batch's position, and the saved states belong to the ranks of another run.
-            private.LOAD_RANDOM_STATE: lambda checkpoint: self._check_position(),
+            private.SAVE_RANDOM_STATE: self._save,
+            LOAD_RANDOM_STATE: self._resume,
         }
 
     def _begin(self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any) -> Fetched:
@@ -56,7 +61,7 @@ class Steps:
         if not batches:
             return first
         self._begun = _BegunStep(first, rng.capture(self._trainer.accelerator.device), fetch)
-        self._seed_alike("step begins")
+        self._seed_alike()
         names = (self._input_name, "attention_mask") if isinstance(batches[0], Mapping) else ()
         return [_StandIn((name, torch.zeros(0, dtype=torch.int64)) for name in names if name in batches[0])], None
 
@@ -86,7 +91,6 @@ class Steps:
                 break
             trainer.control = trainer.callback_handler.on_substep_end(trainer.args, trainer.state, trainer.control)
             (batch,), items = fetch_next()
-        self._seed_alike("step ends")
         if counts_tokens:
             trainer.state.num_input_tokens_seen += int(accelerator.data_group.all_reduce(tokens))
         total, total_weight = accelerator.data_group.all_reduce(sums)
@@ -101,10 +105,10 @@ class Steps:
     def _input_name(self) -> str:
         return str(getattr(self._trainer.model, "main_input_name", "input_ids"))
 
-    def _seed_alike(self, event: str) -> None:
+    def _seed_alike(self) -> None:
         """Callbacks count on all ranks to draw the same numbers, for instance to choose which layers to freeze."""
         accelerator = self._trainer.accelerator
-        seed = rng.derive_seed(accelerator.training_iteration.seed, event, self._position.first)
+        seed = rng.derive_seed(accelerator.training_iteration.seed, "step begins", self._position.first)
         rng.reseed(seed, accelerator.device)
 
     def _count_tokens(self, batch: Any) -> Any:
@@ -117,6 +121,19 @@ class Steps:
             if (padding := getattr(trainer.processing_class, "pad_token_id", None)) is not None:
                 return inputs.ne(padding).sum().to(trainer.args.device)
         return inputs.numel()
+
+    def _save(self, output_dir: str) -> None:
+        """The step policy has a state only if `training_step` draws random numbers between two backward passes."""
+        self._save_random_state(output_dir)
+        state = self._trainer.accelerator.policy.state_dict()
+        if self._trainer.args.should_save and any(state.values()):
+            Path(output_dir, _POLICY_FILE).write_text(json.dumps(state))
+
+    def _resume(self, checkpoint: str) -> None:
+        """The generators' saved states are not loaded: randomness follows from a batch's position."""
+        if (file := Path(checkpoint, _POLICY_FILE)).exists():
+            self._trainer.accelerator.policy.load_state_dict(json.loads(file.read_bytes()))
+        self._check_position()
 
     def _check_position(self) -> None:
         """Trainer finds its place in the data from the number of steps alone."""
