@@ -12,7 +12,7 @@ from packaging.version import Version
 from transformers.trainer import Trainer
 
 from paceline._internal.checkpoint.serialization import allowing_numpy
-from paceline._internal.core.transformers_private.batches import LOAD_RANDOM_STATE
+from paceline._internal.core.transformers_private.saving import LOAD_RANDOM_STATE
 from paceline._internal.integrations.transformers.patches import Patch
 
 _IS_INSTALLED = Version(transformers.__version__).release[:2] == (4, 46)
