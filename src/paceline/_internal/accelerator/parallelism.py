@@ -19,7 +19,7 @@ from paceline._internal.strategies.parallelism_config import ParallelismConfig
 
 
 class Parallelism(AcceleratorBase):
-    _chosen_engine: weakref.ref[Any] | None = None
+    _chosen_engine: weakref.ref[DeepSpeedEngineWrapper] | None = None
 
     @property
     def parallelism_config(self) -> ParallelismConfig | None:
@@ -41,7 +41,8 @@ class Parallelism(AcceleratorBase):
         """Under DeepSpeed, what drives the first engine that trains, or the one that was assigned here."""
         if self.deepspeed_plugin is None:
             raise AttributeError("Only an Accelerator that uses DeepSpeed has deepspeed_engine_wrapped.")
-        engines, chosen = self._strategy.engines(), self._chosen_engine and self._chosen_engine()
+        engines: Sequence[DeepSpeedEngineWrapper] = self._strategy.engines()
+        chosen = self._chosen_engine() if self._chosen_engine else None
         return chosen if chosen in engines else next(iter(engines), None)
 
     @deepspeed_engine_wrapped.setter
