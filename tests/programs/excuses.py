@@ -77,6 +77,12 @@ WARNINGS = [
         (UNBROKEN,),
     ),
     Excuse(
+        "resumed past the code after a loop",
+        _RESUMED + "it was saved on an epoch's last batch",
+        lambda p: p.evaluation == "after each epoch" and p.evaluated == "training loader",
+        (UNBROKEN,),
+    ),
+    Excuse(
         "idle evaluation",
         r"half or more of this loader's batches were padding",
         lambda p: p.global_batches and p.processes + p.resumes_on_others > 1 and (p.evaluation or p.loop == "list"),

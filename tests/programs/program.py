@@ -8,20 +8,25 @@ from hypothesis import strategies as st
 from tests.programs import parts
 
 
+def evenly(values):
+    """`sampled_from` favours the first values so much that the last are hardly drawn."""
+    return st.binary(min_size=1, max_size=1).map(lambda drawn: values[drawn[0] * len(values) // 256])
+
+
 def choice(*values):
     """A failure shrinks to the first value. One that is given twice is drawn twice as often."""
-    return field(default=values[0], metadata={"strategy": st.sampled_from(values)})
+    return field(default=values[0], metadata={"strategy": evenly(values)})
 
 
 def actions(table):
     """Up to three pairs of a part and the time at which it runs."""
-    pairs = st.tuples(st.sampled_from(list(table)), st.sampled_from(parts.TIMES))
+    pairs = st.tuples(evenly(list(table)), evenly(parts.TIMES))
     return field(default=(), metadata={"strategy": st.lists(pairs, max_size=3).map(tuple)})
 
 
 @dataclass
 class Program:
-    processes: int = choice(1, 1, 1, 2, 2)
+    processes: int = choice(1, 1, 2)
     # How many batches `global_batch_size` holds, or None to leave it out.
     global_batches: int | None = choice(None, None, None, None, 1, 2, 3, 4)
     shard_optimizer: bool = choice(False, False, True)
@@ -63,7 +68,7 @@ class Program:
     evaluation: str | None = choice(None, None, None, "after each epoch", "after each epoch", "every third step")
     evaluated: str = choice("prepared", "prepared", "unprepared", "training loader")
 
-    stop: str | None = choice(None, None, None, None, "save_state", "signal", "crash", "after an epoch")
+    stop: str | None = choice(*[None] * 6, "save_state", "signal", "crash", "after an epoch")
     stop_batch: int = choice(*range(1, 11))
     stops_mid_step: bool = choice(False, False, False, True)
     resumes_on_others: bool = choice(False, False, True)
@@ -91,6 +96,12 @@ class Program:
     @property
     def resumes_on(self):
         return 3 - self.processes if self.resumes_on_others else self.processes
+
+    @property
+    def needs_epoch_end_repeated(self):
+        """After a save on an epoch's last batch, this code runs only if the script has registered an object."""
+        is_unseen = self.between_epochs or (self.evaluation == "after each epoch" and self.evaluated == "unprepared")
+        return bool(is_unseen) and self.stop not in (None, "after an epoch")
 
     def does(self, names):
         return any(name in names for name, _ in (*self.before_step, *self.after_step, (self.between_epochs, None)))

@@ -92,7 +92,7 @@ def _loader(p, first, count):
 
 def _set_up(p):
     is_scheduler_prepared = p.scheduler and p.scheduling.startswith("prepared")
-    has_notes = p.does(parts.KEEP_GRADIENTS) or p.loop == "slice"
+    has_notes = p.does(parts.KEEP_GRADIENTS) or p.loop == "slice" or p.needs_epoch_end_repeated
     prepared = [*_models(p), *_optimizers(p), "A", *["B"] * p.has_two_loaders]
     prepared += ["held_out"] * (bool(p.evaluation) and p.evaluated == "prepared")
     prepared += ["scheduler"] * bool(is_scheduler_prepared)
