@@ -85,6 +85,19 @@ def test_peeks_leave_randomness_and_position_alone():
     assert run(peeks=True) == run(peeks=False)
 
 
+@cases.on(1, 2)
+def test_a_peek_that_gets_a_ranks_only_batch_is_no_epoch():
+    def orders(peeks):
+        utils.set_seed(0)
+        loader = Accelerator(global_batch_size=8).prepare(DataLoader(range(8), 4, shuffle=True))
+        for _ in range(3):
+            if peeks:
+                next(iter(loader))
+            yield torch.cat(list(loader)).tolist()
+
+    assert list(orders(peeks=True)) == list(orders(peeks=False))
+
+
 @cases.on(1)
 def test_a_new_seed_gives_a_new_run():
     accelerator, orders = Accelerator(global_batch_size=4), []

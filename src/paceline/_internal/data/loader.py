@@ -243,6 +243,8 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
             self.seed_after_loop(current.seed)
         elif random_before is not None and not current.is_trained_on:
             rng.restore(random_before, self.device)
+        if current.seed is not None and not self.skip_batches:
+            self.progress.note_close(current)
         if outer is not None and not outer.is_closed and not current.trained and outer not in active_iterations:
             self.progress.return_to(outer)
             active_iterations.activate(outer)

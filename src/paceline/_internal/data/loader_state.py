@@ -72,6 +72,12 @@ class LoaderState:
             self.epoch, self.unfinished = current.epoch + 1, None
             self.order.note_own_changes()
 
+    def note_close(self, current: LoaderIteration) -> None:
+        """A peek is no epoch, even with so many ranks that its batch is also this rank's last."""
+        is_peek = current.batches == 1 and not (current.is_exhausted or current.is_continued or current.is_trained_on)
+        if is_peek and self.unfinished is None and self.epoch == current.epoch + 1:
+            self.epoch, self.unfinished = current.epoch, current
+
     def state_dict(self, ranks: int, is_left: bool = False) -> Saved:
         """With `is_left`, the script is done with the unfinished iteration."""
         if self.pending is not None:
