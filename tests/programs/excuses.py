@@ -13,9 +13,11 @@ _RESUMED = "The resumed run may differ from an unbroken one: "
 
 
 class Excuse(NamedTuple):
-    """Attributes:
-    has_cause: Whether a program does what the message says.
-    covers: The comparisons whose difference a warning explains. An error ends the program, so it needs none.
+    """A message of Paceline's.
+
+    Attributes:
+        has_cause: Whether a program does what the message says.
+        covers: The comparisons whose difference a warning explains. An error ends the program, so it needs none.
     """
 
     name: str

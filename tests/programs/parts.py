@@ -74,7 +74,7 @@ AFTER_STEP = {
 }
 RESET_STATE = {"one state dropped", "state cleared", "state replaced", "moments zeroed"}
 
-# These run when a step's gradients are complete. `trained` holds the weights that have one.
+# These run when a step's gradients are complete. The script spells out `trained`: the weights that have one.
 BEFORE_STEP = {
     "clipped norm": "accelerator.clip_grad_norm_(weights, 0.3)",
     "clipped values": "accelerator.clip_grad_value_(weights, 0.05)",
