@@ -68,7 +68,12 @@ def build(folder, kind=Trainer, strategy="DDP", callbacks=None, **options):
     lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], lora_dropout=0.2, task_type="CAUSAL_LM")
     arguments = getattr(trl, f"{kind}Config")(str(folder), bf16=False, gradient_checkpointing=False, **options)
     return getattr(trl, f"{kind}Trainer")(
-        model, args=arguments, train_dataset=_texts(kind), processing_class=_tokenizer(), peft_config=lora
+        model,
+        args=arguments,
+        train_dataset=_texts(kind),
+        processing_class=_tokenizer(),
+        peft_config=lora,
+        callbacks=callbacks,
     )
 
 

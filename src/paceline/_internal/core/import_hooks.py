@@ -52,7 +52,7 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         name, spec = module.__name__, module.__spec__
-        if spec is not None and spec.loader is self:
+        if spec is not None and getattr(spec, "loader", None) is self:
             module.__loader__ = spec.loader = self._loader
         self._loader.exec_module(module)
         for callback in _waiting.pop(name, ()):
