@@ -151,4 +151,8 @@ def flip_a_byte(file):
 
 def on(event, action):
     """A callback that calls `action(state)` at one event."""
-    return type("Hook", (TrainerCallback,), {event: lambda self, args, state, control, **_: action(state) and None})()
+
+    def method(self, args, state, control, **_):
+        action(state)
+
+    return type("Hook", (TrainerCallback,), {event: method})()
