@@ -19,9 +19,11 @@ class ForwardWrapper:
 
     Attributes:
         stays_outermost: Later wrappers go beneath this one.
+        stays_inner: This one goes beneath all wrappers but those like it.
     """
 
     stays_outermost: ClassVar[bool] = False
+    stays_inner: ClassVar[bool] = False
 
     def __init__(self, function: Forward) -> None:
         self.__wrapped__ = function
@@ -38,11 +40,15 @@ class ForwardWrapper:
 def wrap_forward(module: nn.Module, kind: type[ForwardWrapper], *options: Any) -> None:
     """Add `kind(forward, *options)`, in place of any earlier wrapper of that kind."""
     unwrap_forward(module, kind)
-    outer = module.forward
-    if isinstance(outer, ForwardWrapper) and outer.stays_outermost:
-        outer.__wrapped__ = kind(outer.__wrapped__, *options)
+    outer = None
+    for wrapper in _wrappers_of(module):
+        if not wrapper.stays_outermost and (wrapper.stays_inner or not kind.stays_inner):
+            break
+        outer = wrapper
+    if outer is None:
+        set_forward(module, kind(module.forward, *options))
     else:
-        set_forward(module, kind(outer, *options))
+        outer.__wrapped__ = kind(outer.__wrapped__, *options)
 
 
 def unwrap_forward(module: nn.Module, kind: type[ForwardWrapper]) -> None:
@@ -59,6 +65,12 @@ def unwrap_forward(module: nn.Module, kind: type[ForwardWrapper]) -> None:
 
 def has_forward_wrapper(module: nn.Module, kind: type[ForwardWrapper]) -> bool:
     return any(isinstance(wrapper, kind) for wrapper in _wrappers_of(module))
+
+
+def innermost_forward(forward: Forward) -> Forward:
+    while isinstance(forward, ForwardWrapper):
+        forward = forward.__wrapped__
+    return forward
 
 
 def set_forward(module: nn.Module, forward: Forward) -> None:

@@ -12,6 +12,8 @@ from paceline._internal.loop.callbacks.registry import InternalCallback
 from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.optimizations.base import Optimization
 from paceline._internal.optimizations.channels_last import ChannelsLast
+from paceline._internal.optimizations.compiled.compile import Compile
+from paceline._internal.optimizations.compiled.cuda_graphs import CudaGraphs
 from paceline._internal.optimizations.loss.chunked_loss import ChunkedLoss
 from paceline._internal.optimizations.report import OptimizationReport
 from paceline._internal.optimizations.selection import Record, Selection
@@ -20,7 +22,7 @@ from paceline._internal.runtime.process import warn
 from paceline._internal.strategies.state.model_tensors import bare
 
 # In the order of their trials. Those that save memory come first, so that the later trials fit.
-KINDS: tuple[type[Optimization], ...] = (ChunkedLoss, TF32, ChannelsLast)
+KINDS: tuple[type[Optimization], ...] = (ChunkedLoss, TF32, ChannelsLast, Compile, CudaGraphs)
 
 
 class Optimizations(InternalCallback):

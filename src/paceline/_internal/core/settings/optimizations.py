@@ -9,7 +9,7 @@ from typing import Any
 from paceline._internal.core.settings.parsers import boolean, text
 from paceline._internal.core.settings.setting import Setting
 
-NAMES = ("chunked_loss", "tf32", "channels_last")
+NAMES = ("chunked_loss", "tf32", "channels_last", "compile", "cuda_graphs")
 
 
 def _names(value: Any) -> tuple[str, ...]:

@@ -60,6 +60,10 @@ class Trials:
         """An optimisation has been kept, and is now a part of the plain path."""
         self._plain = None
 
+    def run_as_plain(self, optimization: Optimization) -> None:
+        """For an optimisation that so far only watches. The run serves the next comparison too."""
+        self._plain = self.run(optimization)
+
     def compare(self, optimization: Optimization, rounds_more: bool = False) -> Decision:
         """Keep it if it agrees, and is faster or smaller. `rounds_more` allows it the margin of 16-bit types."""
         plain = self._plain = self._plain or self.run()

@@ -1,0 +1,1 @@
+"""Compiling the repeated blocks of a model, with or without CUDA graphs."""
