@@ -57,7 +57,8 @@ class Steps:
 
     def _begin(self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any) -> Fetched:
         fetch = functools.partial(self._fetch, epoch_iterator, 1, *args, **kwargs)
-        batches, _ = first = fetch()
+        first: Fetched = fetch()
+        batches = first[0]
         if not batches:
             return first
         self._begun = _BegunStep(first, rng.capture(self._trainer.accelerator.device), fetch)
