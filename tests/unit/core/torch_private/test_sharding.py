@@ -5,8 +5,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.experimental import context_parallel
 from torch.nn.parallel import DistributedDataParallel
@@ -41,6 +42,72 @@ def test_ddp(mesh):
     sum(each.sum() for each in parameters).backward()
     assert all(ddp.arrival_times(wrapper))
     assert ddp.settle_buckets(wrapper) and not ddp.settle_buckets(wrapper)
+
+
+def test_a_reducer_is_retired_and_rebuilt_for_what_is_trainable(mesh):
+    def hook(state, bucket):
+        reduced.append(bucket.buffer().numel())
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    def train():
+        wrapper(torch.ones(1, 2)).sum().backward()
+
+    model, reduced = nn.Linear(2, 2), []
+    model.weight.requires_grad_(False)
+    wrapper = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    wrapper.register_comm_hook(None, hook)
+    train()
+    assert reduced == [2] and ddp.count_comm_hooks(wrapper) == 1
+    ddp.retire_reducer(wrapper)
+    model.weight.requires_grad_(True)
+    for _ in range(2):  # A reducer that still expected gradients would fail the second forward pass.
+        train()
+    assert reduced == [2]
+    held = model.weight.grad
+    ddp.rebuild_reducer(wrapper)
+    assert model.weight.grad is held and ddp.count_comm_hooks(wrapper) == 0
+    wrapper.register_comm_hook(None, hook)
+    train()
+    assert reduced == [2, 6] and model.weight.grad.tolist() == [[3, 3], [3, 3]]
+
+
+def test_the_modes_of_ddp(mesh):
+    wrapper, model = DistributedDataParallel(nn.Linear(2, 2)), nn.Linear(2, 2)
+    assert ddp.has_plain_reducer(wrapper) and not ddp.has_joined(wrapper)
+    with Join([wrapper]):
+        pass
+    assert ddp.has_joined(wrapper)
+    delayed = {"delay_all_reduce_named_params": [("bias", model.bias)], "param_to_hook_all_reduce": model.bias}
+    assert not ddp.has_plain_reducer(DistributedDataParallel(model, **delayed))
+
+
+def test_a_callback_runs_after_the_whole_backward_pass():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    loss = 2 * weight
+    loss.register_hook(lambda _: ddp.call_after_backward(lambda: seen.append(weight.grad.item())))
+    loss.backward()
+    assert seen == [2]
+
+
+def test_fsdp_shows_what_stands_in_a_shards_place(mesh):
+    model = fully_shard(nn.Linear(2, 2, bias=False), mesh=mesh)
+    shard, slots = model.weight, fsdp.shard_slots(model)
+    assert [(first is shard, second is shard) for first, second in fsdp.shards_and_shown(slots)] == [(True, True)]
+    model.weight = other = nn.Parameter(torch.ones(2, 2))
+    assert [(first is shard, second is other) for first, second in fsdp.shards_and_shown(slots)] == [(True, True)]
+
+
+def test_fsdp_chooses_gradient_dtypes_again(mesh):
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    model = fully_shard(nn.Linear(2, 2).requires_grad_(False), mesh=mesh, mp_policy=policy)
+    model(torch.ones(1, 2))
+    model.reshard()
+    model.requires_grad_(True)
+    fsdp.choose_gradient_dtypes(model)
+    model(torch.ones(1, 2)).sum().backward()
+    assert model.weight.grad.dtype == torch.float32 and local_tensor(model.weight.grad).eq(1).all()
 
 
 def test_fsdp(mesh):
