@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import runpy
 import signal
 
 import pytest
@@ -485,6 +486,72 @@ def test_a_second_stop_in_the_resumed_epoch_or_before_its_first_step(folder):
     for stop in (11, 12, 13):
         a_then_b(again := Script(folder, seed=2).resume(stop))
         assert again.log == unbroken.log[stop:], stop
+
+
+def b_then_a(script):
+    for _ in script.epochs():
+        for b in script.b:
+            script.step(b)
+        for a in script.a:
+            script.step(a)
+
+
+@cases.on(1)
+def test_a_second_stop_inside_the_same_second_loop(folder):
+    b_then_a(unbroken := Script(folder, saves=True).resume())
+    b_then_a(Script(folder, seed=1, saves=True).resume(3))
+    with paceline_warnings() as warned:
+        b_then_a(again := Script(folder, seed=2).resume(5))
+    assert (again.log, warned) == (unbroken.log[5:], [])
+
+
+def run_epoch(script, is_training):
+    for a in script.a:
+        if is_training:
+            script.step(a)
+
+
+def evaluating_first_in_the_same_function(script):
+    for _ in script.epochs():
+        run_epoch(script, False)
+        run_epoch(script, True)
+
+
+def evaluating_first_at_the_same_line(script):
+    for _ in script.epochs():
+        for is_training in (False, True):
+            run_epoch(script, is_training)
+
+
+@cases.on(1)
+def test_one_function_that_evaluates_and_trains(folder):
+    assert_exact(folder, evaluating_first_in_the_same_function, [2, 7, 8])
+    assert_warns(folder, evaluating_first_at_the_same_line, [2], "without training on it")
+
+
+EDITED = """
+def loop(script):{}
+    next(iter(script.a))
+    for _ in script.epochs():
+        for a in script.a:
+            script.step(a)
+        for a in script.a:
+            pass
+"""
+
+
+@cases.on(1)
+def test_lines_that_move_between_the_stop_and_the_resume(folder):
+    def loop(added_lines):
+        file = folder / f"script{added_lines}.py"
+        file.write_text(EDITED.format("\n    pass" * added_lines))
+        return runpy.run_path(str(file))["loop"]
+
+    loop(2)(unbroken := Script(folder, saves=True).resume())
+    for added_lines in (0, 4):  # Each puts a loop on the line that another had.
+        with paceline_warnings() as warned:
+            loop(added_lines)(script := Script(folder, seed=1).resume(6))
+        assert (script.log, warned) == (unbroken.log[6:], []), added_lines
 
 
 @cases.on(1)

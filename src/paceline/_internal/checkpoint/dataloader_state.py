@@ -94,6 +94,8 @@ class Positions(InternalCallback):
             loader.progress.skip_spent_epoch()  # Without a batch, the cycle would end the training.
 
     def after_iteration(self, current: LoaderIteration) -> None:
+        if self._replay is not None:
+            self._replay.iteration_ends(current)
         if current.is_trained_on:
             self._at_loop_end = self._schedule(), torch.get_rng_state()
             if self._checks is not None:

@@ -17,6 +17,7 @@ def restore(epochs: Epochs, position: Record, loaders: list[LoaderState], keeps_
     epochs.epoch, epochs.given = position["epoch"], position.get("given")
     epochs.is_guessed, epochs.takes_turns = position["is_guessed"], position["takes_turns"]
     epochs.works_between = position["works_between"]
+    epochs.names = dict(position["names"])  # A finished loop gets no batch now, and would pass for an evaluation.
     previous = position["previous"]
     if previous is not None and all(index < len(loaders) for index, _ in previous):
         epochs.previous = [LoopEnd(loaders[index], end if keeps_ends else None) for index, end in previous]

@@ -42,6 +42,7 @@ class Replay(LoaderListener):
         self._disturbed: set[LoaderState] = set()
         self._random: rng.RandomState | None = None
         self._schedule: _Schedule | None = None
+        self._untrained: PreparedLoader | None = None
         self.has_arrived = False
 
     @property
@@ -81,6 +82,10 @@ class Replay(LoaderListener):
         else:
             self._disturbed.add(progress)
 
+    def iteration_ends(self, current: LoaderIteration) -> None:
+        if current.is_continued and current.is_exhausted and current.batches > 1 and not current.uses:
+            self._untrained = self._loaders.get(current.loader.progress)
+
     def end(self) -> None:
         self._notice_empty_slice()
         for progress, origin in list(self._requests.items()):
@@ -88,6 +93,8 @@ class Replay(LoaderListener):
                 self._leave_if_unused(progress)
         if not self.has_arrived and self._open:
             resume_warnings.warn(resume_warnings.NOT_ARRIVED)
+        elif self._untrained is not None and active_iterations.over(self._untrained) is not None:
+            resume_warnings.warn(resume_warnings.POSITION_TAKEN)
 
     def _notice_empty_slice(self) -> None:
         """A script that knows its loop is done, as in `islice(loader, 0)`, drops the iterator without asking it."""
@@ -100,7 +107,7 @@ class Replay(LoaderListener):
 
     def _is_aside(self, origin: Origin) -> bool:
         """The saved run only peeked or evaluated at this line."""
-        return self._position["names"].get(origin.name) is False
+        return origin.was_untrained(self._position["names"])
 
     def _is_new_peek(self, earlier: LoaderIteration | None, following: Origin) -> bool:
         """One that the saved run did not make, so that it has taken the position."""

@@ -48,6 +48,10 @@ SKIPPED = (
     "not run. The script turns out to change a learning rate or to evaluate between epochs. Register any object with "
     "register_for_checkpointing, and a resumed run runs that code."
 )
+POSITION_TAKEN = (
+    "a loop has read the rest of the saved epoch without training on it, and training has started the loader again. If "
+    "that loop evaluates, prepare a second loader for it."
+)
 NOT_ARRIVED = (
     "it trains before it has come back to the loop in which it was saved, so that training may be a repeat. Run the "
     "same loops as the saved run, from start.epoch on."
@@ -97,7 +101,7 @@ class ResumeChecks:
 
     def finds_cycle(self, number: int, origin: Origin) -> bool:
         """Whether `itertools.cycle` has the first training iteration over the loader of this number."""
-        if number not in self._unchecked_cycles or self._position["names"].get(origin.name) is False:
+        if number not in self._unchecked_cycles or origin.was_untrained(self._position["names"]):
             return False
         self._unchecked_cycles.remove(number)
         if is_cycled := origin.is_cycled():

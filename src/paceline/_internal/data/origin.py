@@ -6,12 +6,15 @@ loop in this one, and a training loop from a peek.
 
 from __future__ import annotations
 
+import functools
 import gc
 import inspect
 import itertools
+import linecache
 import sys
 import weakref
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -19,18 +22,27 @@ from paceline._internal.core.paths import PACKAGE_FOLDER
 
 CallSite = tuple[tuple[str, int], ...]  # A file and a line for each frame, outermost first.
 _PACKAGE = str(PACKAGE_FOLDER)
+_CALLERS = 2
 _clock = itertools.count()
+_source_lines = functools.cache(linecache.getlines)  # The file may be edited while the job runs.
 
 
 def call_site() -> CallSite:
     return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in _script_frames())[::-1]
 
 
+def calling_statement() -> str:
+    """The function and line that have asked for a batch, outside any generator."""
+    frame = next((each for each in _script_frames() if not each.f_code.co_flags & inspect.CO_GENERATOR), None)
+    return "" if frame is None else f"{frame.f_code.co_name}:{frame.f_lineno}"
+
+
 class Origin:
     """One call of `iter(loader)`.
 
     Attributes:
-        name: The function and line of the call, which are the same in a later run of the script.
+        name: The function and statement of the call, which are the same in a later run of the script.
+        names: That name, and longer ones with its callers, since one function may both train and evaluate.
         created: When the call was made, on a clock that all origins share.
         begun: When the first batch was asked for, if it has been.
         is_kept: Another statement asked for that batch, so the script has the iterator in a variable.
@@ -38,11 +50,13 @@ class Origin:
 
     def __init__(self) -> None:
         self.site = call_site()
-        self.name = ""
-        for frame in _script_frames():
-            self.name += f"{frame.f_code.co_name}:{frame.f_lineno} "
+        self.name, frames = "", _script_frames()
+        for frame in frames:
+            self.name += _name_of(frame)
             if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # Such as tqdm's, which every loop shares.
                 break
+        callers = (f"from {_name_of(frame)}" for frame in itertools.islice(frames, _CALLERS))
+        self.names = list(itertools.accumulate(callers, initial=self.name))
         self.created = next(_clock)
         self.begun: int | None = None
         self.is_kept = False
@@ -58,6 +72,10 @@ class Origin:
     def is_dropped(self) -> bool:
         return self._iterator is not None and self._iterator() is None
 
+    def was_untrained(self, names: Mapping[str, bool]) -> bool:
+        """Whether the run that noted these names has only peeked or evaluated here."""
+        return next((not names[each] for each in reversed(self.names) if each in names), False)
+
     def is_cycled(self) -> bool:
         """Whether `itertools.cycle` has the iterator. This searches the heap, so ask it once after a resume only."""
         iterator = self._iterator and self._iterator()
@@ -66,6 +84,20 @@ class Origin:
     def shares_statement(self, other: Origin) -> bool:
         """As the loaders of one `zip` do, also where a generator wraps one of them."""
         return all(own == theirs for own, theirs in zip(self.site, other.site, strict=False))
+
+
+def _name_of(frame: FrameType) -> str:
+    code = frame.f_code
+    return f"{code.co_name}:{_statement_at(code.co_filename, code.co_firstlineno, frame.f_lineno or 0)} "
+
+
+@functools.cache
+def _statement_at(file: str, first: int, number: int) -> str:
+    """The line's text, and how often its function has had it. An edit of the script could move a line's number."""
+    lines = [each.strip() for each in _source_lines(file)[first - 1 : number]]
+    if not lines or len(lines) <= number - first:
+        return str(number)
+    return f"{zlib.crc32(ascii(lines[-1]).encode()):08x}.{lines.count(lines[-1])}"
 
 
 def _script_frames() -> Iterator[FrameType]:

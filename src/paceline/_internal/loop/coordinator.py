@@ -114,7 +114,7 @@ class StepCoordinator(LoaderListener, StepControl):
         self.batch_use, self.epochs = BatchUse(), Epochs(self.prepared.loaders)
 
     def iteration_requested(self, loader: Any, origin: Origin) -> bool:
-        self.epochs.names.setdefault(origin.name, False)
+        self.epochs.note_request(origin)
         return all(method(loader, origin) for method in self.callbacks.allows_iteration)
 
     def iteration_begins(self, loader: Any, origin: Origin) -> None:

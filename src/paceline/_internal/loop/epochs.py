@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from paceline._internal.data.iteration import LoaderIteration
 from paceline._internal.data.loader_state import LoaderState
-from paceline._internal.data.origin import CallSite, call_site
+from paceline._internal.data.origin import CallSite, Origin, call_site
 
 # Where a loop ends, if not at a position.
 WHOLE, IRREGULAR = 0, -1
@@ -88,7 +88,7 @@ class Epochs:
         is_guessed: Epochs have been counted that hold two loops over one loader, and each might have been an epoch.
         takes_turns: Each loop over the first loader has proved to be an epoch, whatever its place in the script.
         works_between: Between two loops, the script has changed a learning rate or evaluated on a training loader.
-        names: The `Origin.name` of each iteration so far, and whether one from there was trained on.
+        names: The `Origin.names` of each iteration so far, and whether one from there was trained on.
     """
 
     def __init__(self, loaders: list[Any]) -> None:
@@ -101,6 +101,10 @@ class Epochs:
         self.names: dict[str, bool] = {}
         self._loaders_at_start = len(loaders)
         self._has_trained = False
+
+    def note_request(self, origin: Origin) -> None:
+        for name in origin.names:
+            self.names.setdefault(name, False)
 
     def note_backward(self, used: list[LoaderIteration]) -> None:
         members = self.loops[-1].members if self.loops else {}
@@ -140,7 +144,7 @@ class Epochs:
         return self.given is None and any(loop.loader is self.loops[0].loader for loop in self.loops[1:])
 
     def _place(self, used: list[LoaderIteration]) -> None:
-        self.names.update((each.origin.name, True) for each in used)
+        self.names.update((name, True) for each in used for name in each.origin.names)
         for index, loop in enumerate(self.loops):
             if loop.leader in used:
                 # The loops since were inside this one's body.
