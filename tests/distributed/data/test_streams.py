@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 from paceline import Accelerator, DataLoaderConfiguration
 from paceline._internal.data.stream_agreement import are_other_samples
+from paceline._internal.runtime.distributed import store_exchange
 from paceline.utils import gather_object, patch_environment, set_seed
 from tests.support.harness import Cases, paceline_warnings
 from tests.support.toys import Stream
@@ -115,6 +117,45 @@ def test_equally_seeded_ranks_get_the_order_of_a_plain_loader():
         set_seed(0)
         orders.append([batch.tolist() for _ in range(2) for batch in loader])
     assert orders[1] == orders[0][dist.get_rank() :: 2]
+
+
+@cases.on(2)
+def test_a_shuffled_stream_gives_each_sample_once_after_the_main_rank_has_read_it_alone():
+    set_seed(0, device_specific=True)
+    for count, batch_size in [(1, 2), (None, 2), (1, None)]:
+        loader = prepared(Generated(through_a_buffer), batch_size, dispatch=False, collate_fn=torch.tensor)
+        if dist.get_rank() == 0:
+            list(itertools.islice(loader, count))
+        for _ in range(2):
+            samples, warnings = read(loader)
+            assert (sorted(samples), warnings) == (ALL, []), (count, batch_size)
+
+
+@cases.on(2)
+def test_ranks_may_read_a_shuffled_stream_at_different_lines():
+    set_seed(0, device_specific=True)
+    loader = prepared(Generated(through_a_buffer), dispatch=False)
+    with mock.patch.object(store_exchange, "_WAIT_AFTER_SIGN", 0.05), paceline_warnings() as warnings:
+        for _ in range(2):
+            if dist.get_rank() == 0:  # noqa: SIM108
+                own = torch.cat(list(loader)).tolist()
+            else:
+                own = torch.cat(tuple(loader)).tolist()
+            assert sorted(gather_object(own)) == ALL
+    assert not warnings
+
+
+@cases.on(2)
+def test_a_rank_that_takes_the_main_ranks_peek_for_its_loop_hears_of_it():
+    loader = prepared(Generated(through_a_buffer), dispatch=False)
+    with mock.patch.object(store_exchange, "_WAIT_AFTER_SIGN", 0.05), paceline_warnings() as warnings:
+        if dist.get_rank() == 0:
+            next(iter(loader))
+            dist.barrier()  # It comes to the loop only when the other has given up on it.
+        list(loader)
+        if dist.get_rank() != 0:
+            dist.barrier()
+    assert ["reads other samples" in each for each in gather_object(warnings)] == [True]
 
 
 @cases.on(2)

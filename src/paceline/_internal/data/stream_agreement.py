@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from paceline._internal.core.nested import leaves
+from paceline._internal.data.origin import calling_statement
 from paceline._internal.data.stream_inspection import sharding_marks, warn_if_self_sharded
 from paceline._internal.runtime import process, rng
 from paceline._internal.runtime.distributed.group import Group
@@ -24,6 +26,7 @@ Sketch = list[int | float]
 WINDOW = 32  # Samples that are compared at a time.
 _VALUES_PER_LEAF, _MOST_LEAVES = 4, 16
 _END: Any = object()
+_OPERATION = "the start of a stream"
 _streams = itertools.count()
 
 
@@ -69,26 +72,50 @@ class StreamAgreement:
         self.check_every, self._suspect = check_every, suspect
         self._name = f"streams/{next(_streams)}"
         self._iterations: Counter[int] = Counter()
+        self._by_statement: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        self._own_statements: set[str] = set()
 
     def begin(self, peers: Group, epoch: int, shard: int) -> StreamIteration:
-        """Iterations are counted within an epoch, so that a rank's look at a batch upsets no later one."""
+        """The main rank may have iterated alone, so ranks pair up by the statement of the script that iterates.
+
+        Iterations are counted within an epoch, so that one which cannot be told apart upsets no later epoch.
+        """
         suspect, self._suspect = self._suspect, None
         if suspect is not None:
             marks = gather_on_last(peers, f"{self._name}/marks", (shard, sharding_marks(suspect)), peers.size)
             if marks:
                 warn_if_self_sharded(suspect, marks.values(), every_process=True)
+        statement = calling_statement()
+        here = self._by_statement[statement]
+        here[epoch] += 1
         self._iterations[epoch] += 1
-        return StreamIteration(peers, self._name, f"{epoch}.{self._iterations[epoch]}")
+        key = f"{self._name}/{epoch}.{self._iterations[epoch]}"
+        place = f"{self._name}/{statement}/{len(here)}.{here[epoch]}"
+        return StreamIteration(peers, self._name, key, place, functools.partial(self._main_key, peers, statement))
+
+    def _main_key(self, peers: Group, statement: str, key: str, place: str, topic: str) -> str:
+        """What rank 0 calls the iteration at this place. If it runs the loop at another line, the count decides."""
+        if statement in self._own_statements:
+            return key
+        found = from_main_rank(peers, place, None if peers.rank else key, _OPERATION, sign=f"{key}/{topic}")
+        if found is None:
+            self._own_statements.add(statement)
+        return found or key
 
 
 class StreamIteration:
-    def __init__(self, peers: Group, stream: str, iteration: str) -> None:
-        self._peers, self._stream, self._key = peers, stream, f"{stream}/{iteration}"
+    def __init__(
+        self, peers: Group, stream: str, key: str, place: str, main_key: Callable[[str, str, str], str]
+    ) -> None:
+        self._peers, self._stream, self._key, self._place = peers, stream, key, place
+        self._main_key: Callable[[str, str, str], str] | None = main_key
         self._sketches: list[Sketch] = []
         self._windows = 0
 
     def main_ranks(self, topic: str, value: T) -> T:
-        return from_main_rank(self._peers, f"{self._key}/{topic}", value, "the start of a stream")
+        if self._main_key is not None:
+            self._key, self._main_key = self._main_key(self._key, self._place, topic), None
+        return from_main_rank(self._peers, f"{self._key}/{topic}", value, _OPERATION)
 
     def check(self, sketches: list[Sketch], is_end: bool = False) -> None:
         """Takes the sketches out of the list."""
@@ -97,7 +124,9 @@ class StreamIteration:
         while len(self._sketches) >= WINDOW or (is_end and self._sketches):
             window, self._sketches = self._sketches[:WINDOW], self._sketches[WINDOW:]
             self._windows += 1
-            if by_rank := gather_on_last(self._peers, f"{self._key}/{self._windows}", window, self._peers.size):
+            # The first goes by the place, so that ranks which have paired up wrongly hear of it.
+            key = self._place if self._windows == 1 else self._key
+            if by_rank := gather_on_last(self._peers, f"{key}/{self._windows}", window, self._peers.size):
                 self._report([rank for rank, each in by_rank.items() if are_other_samples(by_rank[0], each)])
 
     def _report(self, ranks: list[int]) -> None:

@@ -11,7 +11,7 @@ from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.watchdog import collective_log
 
 T = TypeVar("T")
-_WAIT_FOR_MAIN = 300.0
+_WAIT_FOR_MAIN, _WAIT_AFTER_SIGN = 300.0, 20.0
 
 
 def gather_on_last(group: Group, key: str, value: Any, count: int) -> dict[int, Any] | None:
@@ -34,8 +34,11 @@ def is_first_to(group: Group, key: str) -> bool:
     return bool(_store_of(group).add(f"paceline/{key}", 1) == 1)
 
 
-def from_main_rank(group: Group, key: str, value: T, operation: str) -> T:
-    """Rank 0's value. That rank does not wait, and the others keep their own if it does not come within minutes."""
+def from_main_rank(group: Group, key: str, value: T, operation: str, sign: str | None = None) -> T:
+    """Rank 0's value. That rank does not wait, and the others keep their own if it does not come within minutes.
+
+    They wait only for seconds once rank 0 has left a value under `sign`, which suggests that it will not come.
+    """
     store, key = _store_of(group), f"paceline/{key}"
     if group.rank == 0:
         store.set(key, pickling.dumps(value))
@@ -44,6 +47,8 @@ def from_main_rank(group: Group, key: str, value: T, operation: str) -> T:
     with collective_log.Operation(None, "wait", operation):
         # A blocking wait would lock the store's connection for other threads.
         while not store.check([key]):
+            if sign is not None and store.check([f"paceline/{sign}"]):
+                deadline, sign = min(deadline, time.monotonic() + _WAIT_AFTER_SIGN), None
             if time.monotonic() > deadline:
                 return value
             time.sleep(pause := min(0.1, 1.2 * pause))
