@@ -118,7 +118,11 @@ class GlobalBatchSteps(StepPolicy):
         if current is not None and current.loader.training_error is not None:
             raise current.loader.training_error
         if current is None or current.info.step is None:
-            raise UsageError(f"With {self.setting}, backward must be called inside a loop over a prepared loader.")
+            raise UsageError(
+                f"With {self.setting}, backward must be called inside a loop over a prepared loader. A batch from "
+                "itertools.cycle, list(loader) or a prefetcher may outlive that loop. For an endless stream, put "
+                "`for batch in loader` inside `while True`."
+            )
         info, step = current.info, current.info.step
         self._check_backward(current, step, in_no_sync)
         self.seeding.before_backward(current)
