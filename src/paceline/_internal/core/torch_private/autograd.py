@@ -44,6 +44,11 @@ def is_traced_or_transformed() -> bool:
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
+def retains_graph() -> bool:
+    """The `retain_graph` of the backward pass that is running."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+
+
 def hooks_after_accumulation(parameter: Tensor) -> dict[int, Any]:
     """The live table of `register_post_accumulate_grad_hook`."""
     return parameter._post_accumulate_grad_hooks or {}

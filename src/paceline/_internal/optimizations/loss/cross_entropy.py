@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from paceline._internal.core.torch_private.autograd import retains_graph
 from paceline._internal.optimizations.loss.deferred import Operation
 
 _LEAST_CHUNK_ELEMENTS = 1 << 24
@@ -97,8 +98,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         problem, layer, needs = ctx.problem, Layer(*ctx.saved_tensors), Layer(*ctx.needs_input_grad[4:])
         gradients, ctx.gradients = ctx.gradients, None
-        if ctx.owner.is_watched or torch.is_grad_enabled():
-            return None, None, None, ctx.owner.to_logits(_gradient_of_logits(problem, layer, upstream)), *[None] * 3
+        # It holds the copy of the weight, which a script that keeps its loss would carry through the next step.
+        owner, ctx.owner = ctx.owner, ctx.owner if retains_graph() else None
+        if owner.is_watched or torch.is_grad_enabled():
+            return None, None, None, owner.to_logits(_gradient_of_logits(problem, layer, upstream)), *[None] * 3
         factor = upstream.to(_accumulation_type(layer))
         factor = factor / max(len(ctx.counted), 1) if problem.reduction == "mean" else factor
         if gradients is None:
@@ -144,7 +147,7 @@ def _go_through(
             hidden = layer.hidden[rows]
             product = functional.linear(hidden, layer.weight, layer.bias).requires_grad_(any(needs))
             logits = problem.finish(product)
-            log_probabilities = logits.detach().log_softmax(1, dtype=dtype)
+            log_probabilities = _log_softmax(logits.detach(), dtype, may_overwrite=logits is product)
             losses[part] = -log_probabilities.gather(1, labels).squeeze(1)
             if problem.smoothing:
                 losses[part] = losses[part].lerp(-log_probabilities.mean(1), problem.smoothing)
@@ -157,6 +160,12 @@ def _go_through(
                 del gradient
             del product, logits, log_probabilities  # Before the next chunk's are made.
     return losses, sums
+
+
+def _log_softmax(logits: Tensor, dtype: torch.dtype, may_overwrite: bool) -> Tensor:
+    if may_overwrite and logits.dtype == dtype:
+        return torch.log_softmax(logits, 1, out=logits)
+    return logits.log_softmax(1, dtype=dtype)
 
 
 def _gradient_in_place(log_probabilities: Tensor, labels: Tensor, smoothing: float) -> Tensor:
