@@ -8,6 +8,7 @@ import signal
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from paceline import Accelerator, CheckpointError, UsageError
 from paceline.utils import set_seed
@@ -527,6 +528,44 @@ def evaluating_first_at_the_same_line(script):
 def test_one_function_that_evaluates_and_trains(folder):
     assert_exact(folder, evaluating_first_in_the_same_function, [2, 7, 8])
     assert_warns(folder, evaluating_first_at_the_same_line, [2], "without training on it")
+
+
+def zipped_with_a_progress_bar(script):
+    for _ in script.epochs():
+        for b, a in zip(script.b, tqdm(script.a, disable=True), strict=False):
+            script.step(a, b)
+
+
+def progress_bar_first(script):
+    for _ in script.epochs():
+        for a, b in zip(tqdm(script.a, disable=True), script.b, strict=False):
+            script.step(a, b)
+
+
+@cases.on(1)
+def test_a_progress_bar_inside_a_zip(folder):
+    assert_exact(folder, zipped_with_a_progress_bar, [2, 3, 4])
+    assert_exact(folder, progress_bar_first, [2, 4])
+
+
+def saving_after_epochs(script, peeks_in_each):
+    run_epoch(script, False)
+    next(iter(script.b))
+    for epoch in script.epochs():
+        if peeks_in_each:
+            next(iter(script.b))
+        run_epoch(script, True)
+        if not script.start.step:
+            script.accelerator.save_state(script.folder / f"step{epoch + 1}")
+
+
+@cases.on(1)
+def test_looks_before_the_first_epoch_do_not_count_twice(folder):
+    for index, (options, peeks_in_each) in enumerate(itertools.product(MODES, (False, True))):
+        saving_after_epochs(unbroken := Script(folder / str(index), **options).resume(), peeks_in_each)
+        with paceline_warnings() as warned:
+            saving_after_epochs(script := Script(folder / str(index), seed=1, **options).resume(2), peeks_in_each)
+        assert (script.log, warned) == (unbroken.log[8:], []), (options, peeks_in_each)
 
 
 EDITED = """

@@ -11,7 +11,7 @@ import torch
 
 from paceline._internal.checkpoint import loop_position, resume_warnings
 from paceline._internal.checkpoint.loop_position import LoopPosition, Record
-from paceline._internal.checkpoint.replay import Replay
+from paceline._internal.checkpoint.replay import Opening, Replay
 from paceline._internal.core.errors import UsageError
 from paceline._internal.data import loader_state
 from paceline._internal.data.iteration import LoaderIteration, active_iterations
@@ -67,6 +67,7 @@ class Positions(InternalCallback):
     """
 
     _replay: Replay | None = None
+    _opening: Opening | None = None
     _checks: resume_warnings.ResumeChecks | None = None
     _loaded: list[Record] | None = None  # Until the run has moved on from them.
     _at_loop_end: tuple[list[Any], torch.Tensor] | None = None  # The schedule, and torch's generator.
@@ -80,7 +81,7 @@ class Positions(InternalCallback):
         self._has_backward_since_step = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_batch_at_step": {}, "_replay": None, "_checks": None}
+        return vars(self) | {"_batch_at_step": {}, "_replay": None, "_opening": None, "_checks": None}
 
     def allows_iteration(self, loader: Any, origin: Origin) -> bool:
         if self._at_loop_end is not None and loader.progress.is_trained:
@@ -88,14 +89,14 @@ class Positions(InternalCallback):
         return self._replay is None or self._replay.iteration_requested(loader, origin)
 
     def before_iteration(self, loader: Any, origin: Origin) -> None:
-        if self._replay is not None:
-            self._replay.iteration_begins(loader, origin)
+        if (listener := self._replay or self._opening) is not None:
+            listener.iteration_begins(loader, origin)
         if self._checks is not None and self._checks.finds_cycle(loader.number, origin):
             loader.progress.skip_spent_epoch()  # Without a batch, the cycle would end the training.
 
     def after_iteration(self, current: LoaderIteration) -> None:
-        if self._replay is not None:
-            self._replay.iteration_ends(current)
+        if (listener := self._replay or self._opening) is not None:
+            listener.iteration_ends(current)
         if current.is_trained_on:
             self._at_loop_end = self._schedule(), torch.get_rng_state()
             if self._checks is not None:
@@ -106,7 +107,7 @@ class Positions(InternalCallback):
             self._checks.look_between_loops()
 
     def after_reset(self) -> None:
-        self._replay = self._checks = self._loaded = self._at_loop_end = None
+        self._replay = self._opening = self._checks = self._loaded = self._at_loop_end = None
 
     def on_before_backward(self, loss: torch.Tensor) -> None:
         self._has_backward_since_step, self._at_loop_end = True, None
@@ -230,6 +231,7 @@ class Positions(InternalCallback):
         if position and saved:
             self._checks = resume_warnings.ResumeChecks(saved, loop.epochs, is_stray)
             self._replay = Replay(loop, saved, loaded) if "finished" in saved else None
+            self._opening = Opening(loop, saved) if saved.get("knows_opening") else None
         elif position and is_stray:
             resume_warnings.warn(resume_warnings.STRAY)
         if spent is not None and not saved:
@@ -253,7 +255,7 @@ class Positions(InternalCallback):
         return state
 
     def _move_on(self) -> None:
-        replay, self._replay, self._loaded = self._replay, None, None
+        replay, self._replay, self._opening, self._loaded = self._replay, None, None, None
         if replay is not None:
             replay.end()
 

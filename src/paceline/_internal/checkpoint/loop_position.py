@@ -18,6 +18,7 @@ def restore(epochs: Epochs, position: Record, loaders: list[LoaderState], keeps_
     epochs.is_guessed, epochs.takes_turns = position["is_guessed"], position["takes_turns"]
     epochs.works_between = position["works_between"]
     epochs.names = dict(position["names"])  # A finished loop gets no batch now, and would pass for an evaluation.
+    epochs.opening, epochs.knows_opening = set(position.get("opening", ())), position.get("knows_opening", False)
     previous = position["previous"]
     if previous is not None and all(index < len(loaders) for index, _ in previous):
         epochs.previous = [LoopEnd(loaders[index], end if keeps_ends else None) for index, end in previous]
@@ -88,6 +89,8 @@ class LoopPosition:
             "takes_turns": epochs.takes_turns,
             "works_between": epochs.works_between,
             "names": dict(epochs.names),
+            "opening": sorted(epochs.opening),
+            "knows_opening": epochs.knows_opening,
         }
         if self.is_epoch_over:
             return record | {

@@ -39,6 +39,7 @@ class Replay(LoaderListener):
         self._open = [self._order[index] for index in position.get("open", {}).get("loaders", ())]
         self._is_at_end = any(self._records[each]["state"].get("is_spent") for each in self._open)
         self._requests: dict[LoaderState, Origin] = {}
+        self._asked: set[LoaderState] = set()
         self._disturbed: set[LoaderState] = set()
         self._random: rng.RandomState | None = None
         self._schedule: _Schedule | None = None
@@ -55,6 +56,8 @@ class Replay(LoaderListener):
         self._note_start()
         self._notice_empty_slice()
         if self.has_arrived:
+            if origin.is_in_progress_bar and self._was_passed_over(progress):
+                self._requests[progress] = origin
             self._leave_if_unused(progress)
         elif self._is_aside(origin):
             return True
@@ -65,6 +68,8 @@ class Replay(LoaderListener):
             self._arrive()
         if progress in self._open and not self.has_arrived and not self._finished:
             self._requests[progress] = origin
+        if self.has_arrived or progress in self._requests:
+            self._asked.add(progress)
         return True
 
     def iteration_begins(self, loader: Any, origin: Origin) -> None:
@@ -104,6 +109,12 @@ class Replay(LoaderListener):
             self._arrive()
             for progress in list(self._requests):
                 self._leave_if_unused(progress)
+
+    def _was_passed_over(self, progress: LoaderState) -> bool:
+        """Whether the saved loop has ended without `iter` on this loader, which a progress bar calls late."""
+        spent = [each for each in self._open if self._records[each]["state"].get("is_spent")]
+        is_waiting = progress in self._open and progress not in spent and progress not in self._asked
+        return is_waiting and any(each.pending is None for each in spent)
 
     def _is_aside(self, origin: Origin) -> bool:
         """The saved run only peeked or evaluated at this line."""
@@ -162,6 +173,28 @@ class Replay(LoaderListener):
             progress.order.load_state_dict(record["order_at_save"])
             if progress.next_epoch() == record["state"]["epoch"]:
                 progress.set_epoch(record["state"]["epoch"] + 1)
+
+
+class Opening(LoaderListener):
+    """Lasts from a `resume` between two epochs to the first backward pass.
+
+    The saved state holds the effect of a peek or an evaluation before the first epoch already, so its repeat is undone.
+    """
+
+    def __init__(self, loop: StepCoordinator, position: Record) -> None:
+        self._device, self._position = loop.strategy.process.device, position
+        self._before: tuple[Origin, Any, Record, rng.RandomState] | None = None
+
+    def iteration_begins(self, loader: Any, origin: Origin) -> None:
+        names, self._before = self._position["names"], None
+        if origin.was_untrained(names) and origin.longest_name_in(names) in self._position["opening"]:
+            self._before = origin, loader, loader.state_dict(), rng.capture(self._device)
+
+    def iteration_ends(self, current: LoaderIteration) -> None:
+        if self._before is not None and self._before[0] is current.origin:
+            _, loader, state, generators = self._before
+            loader.load_state_dict(state)
+            rng.restore(generators, self._device)
 
 
 class _Schedule:

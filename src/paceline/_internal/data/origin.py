@@ -23,6 +23,7 @@ from paceline._internal.core.paths import PACKAGE_FOLDER
 CallSite = tuple[tuple[str, int], ...]  # A file and a line for each frame, outermost first.
 _PACKAGE = str(PACKAGE_FOLDER)
 _CALLERS = 2
+_PROGRESS_BARS = {"tqdm", "rich"}
 _clock = itertools.count()
 _source_lines = functools.cache(linecache.getlines)  # The file may be edited while the job runs.
 
@@ -43,6 +44,7 @@ class Origin:
     Attributes:
         name: The function and statement of the call, which are the same in a later run of the script.
         names: That name, and longer ones with its callers, since one function may both train and evaluate.
+        is_in_progress_bar: A progress bar has made the call, at its first batch. No other generator is around it.
         created: When the call was made, on a clock that all origins share.
         begun: When the first batch was asked for, if it has been.
         is_kept: Another statement asked for that batch, so the script has the iterator in a variable.
@@ -50,11 +52,13 @@ class Origin:
 
     def __init__(self) -> None:
         self.site = call_site()
-        self.name, frames = "", _script_frames()
+        self.name, frames, wrappers = "", _script_frames(), set()
         for frame in frames:
             self.name += _name_of(frame)
             if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # Such as tqdm's, which every loop shares.
                 break
+            wrappers.add(str(frame.f_globals.get("__name__")).partition(".")[0])
+        self.is_in_progress_bar = bool(wrappers) and wrappers <= _PROGRESS_BARS
         callers = (f"from {_name_of(frame)}" for frame in itertools.islice(frames, _CALLERS))
         self.names = list(itertools.accumulate(callers, initial=self.name))
         self.created = next(_clock)
@@ -74,7 +78,10 @@ class Origin:
 
     def was_untrained(self, names: Mapping[str, bool]) -> bool:
         """Whether the run that noted these names has only peeked or evaluated here."""
-        return next((not names[each] for each in reversed(self.names) if each in names), False)
+        return names.get(self.longest_name_in(names)) is False
+
+    def longest_name_in(self, names: Mapping[str, bool]) -> str:
+        return next((each for each in reversed(self.names) if each in names), self.name)
 
     def is_cycled(self) -> bool:
         """Whether `itertools.cycle` has the iterator. This searches the heap, so ask it once after a resume only."""

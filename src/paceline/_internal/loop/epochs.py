@@ -89,6 +89,8 @@ class Epochs:
         takes_turns: Each loop over the first loader has proved to be an epoch, whatever its place in the script.
         works_between: Between two loops, the script has changed a learning rate or evaluated on a training loader.
         names: The `Origin.names` of each iteration so far, and whether one from there was trained on.
+        opening: Those of them that came before any training, and have not come since.
+        knows_opening: A second epoch has begun, so those belong to no epoch.
     """
 
     def __init__(self, loaders: list[Any]) -> None:
@@ -99,11 +101,17 @@ class Epochs:
         self.given: int | None = None
         self.is_guessed = self.takes_turns = self.works_between = False
         self.names: dict[str, bool] = {}
+        self.opening: set[str] = set()
+        self.knows_opening = False
         self._loaders_at_start = len(loaders)
         self._has_trained = False
 
     def note_request(self, origin: Origin) -> None:
         for name in origin.names:
+            if self._has_trained:
+                self.opening.discard(name)
+            elif name not in self.names:
+                self.opening.add(name)
             self.names.setdefault(name, False)
 
     def note_backward(self, used: list[LoaderIteration]) -> None:
@@ -172,13 +180,14 @@ class Epochs:
         loop.first = used[0].loader.progress
         loop.site, loop.backward_site = leader.origin.site, call_site()
         loop.may_be_peek = not self._has_trained and leader.origin.is_kept and len(used) > 1
-        self._has_trained = True
+        had_trained, self._has_trained = self._has_trained, True
         if self.loops and self.loops[-1].is_awaited and leader.is_continued:
             self.loops[-1] = loop
             return
         epoch, is_given = self._epoch_of(loop, leader)
         if not self.loops or epoch is not None:
             if self.loops:
+                self.knows_opening |= had_trained
                 loop.members = {each.loader.progress: each for each in self.loops[0].lasting} | loop.members
                 self.is_guessed |= not is_given and self.repeats_first_loader and not self.takes_turns
                 self.previous = self.ends()[-1:] if self.takes_turns else self.ends()
