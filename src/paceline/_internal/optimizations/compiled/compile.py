@@ -13,6 +13,7 @@ from paceline._internal.core.forward_wrappers import Forward, innermost_forward,
 from paceline._internal.core.nested import tensors_in
 from paceline._internal.core.torch_private import compiler
 from paceline._internal.core.torch_private.autograd import is_traced_or_transformed
+from paceline._internal.core.transformers_private.checkpointing import around_checkpointed_part, checkpoints_itself
 from paceline._internal.optimizations.base import Decision, Optimization, OptimizationWrapper
 from paceline._internal.optimizations.compiled.blocks import Block, find_blocks
 from paceline._internal.optimizations.compiled.call import Call, Shapes
@@ -40,9 +41,19 @@ class BlockForward(OptimizationWrapper):
         self._owner, self._block = owner, block
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
-        return self._owner.call(self._block, self.__wrapped__, args, kwargs)
+        if not checkpoints_itself(self._block.module):
+            return self._call(self.__wrapped__, *args, **kwargs)
+        if isinstance(self.__wrapped__, BlockForward):
+            return self.__wrapped__(*args, **kwargs)
+        with around_checkpointed_part(self._block.module, self._call):
+            return self.__wrapped__(*args, **kwargs)
+
+    def _call(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return self._owner.call(self._block, forward, args, kwargs)
 
 
 class _CompiledForward(BlockForward):
@@ -119,7 +130,7 @@ class Compile(Optimization):
             for block in self.blocks
         ]
         if not (count := sum(map(bool, self.options["shapes"]))):
-            return Decision(False, "the blocks run without gradients, or need their key-value cache")
+            return Decision(False, "the blocks run without gradients, need their key-value cache, or are recomputed")
         self._phase = _Phase.ON_TRIAL
         self.warm_up(trials)
         decision = trials.compare(self)
