@@ -1,5 +1,6 @@
 """The benchmarks, by name."""
 
+import importlib.util
 from dataclasses import dataclass, field, replace
 
 from benchmarks.suite.sides import Command, Job
@@ -73,6 +74,12 @@ def for_cpus(ranks, on_cpu):
         by_hand = {"ZeroRedundancyOptimizer": Job("torch", {"shard_optimizer": True})}
         benchmarks["shard_optimizer"] = _encoder(_with_and_without(shard_optimizer=True) | by_hand, 20)
     if on_cpu:
+        optimized = {"Accelerate": Job("accelerate"), "Paceline": Job("paceline", flags=("--optimize",))}
+        # The trials come in the first step, and compiled code runs from the second.
+        title, function = "Small Llama with 128,256 classes, 2 x 1,024 tokens, optimize", "language.wide_vocabulary"
+        benchmarks["optimize_memory"] = Benchmark(title, optimized, 3, function, warm_up=2)
+        title = "SmolLM2-135M with LoRA, 2 x 512 tokens, optimize"
+        benchmarks["optimize_lora"] = Benchmark(title, optimized, 7, "language.lora_step", warm_up=2)
         allocators = ("system", "huge_pages", "keep_freed")
         memory = {name: Job("paceline", flags=(f"--cpu_allocator={name}",)) for name in allocators}
         benchmarks["allocator"] = _encoder(memory, 20)
@@ -81,7 +88,7 @@ def for_cpus(ranks, on_cpu):
 
 
 def for_gpus(small, compiled):
-    """These use one GPU, and random weights. The two that have a target come first, in case time runs out."""
+    """These use one GPU, and random weights. The quick ones that have a target come first, in case time runs out."""
 
     def step(title, model, batch_size, length, steps, gigabytes):
         sides = _peers("Fabric") | ({"PyTorch, compiled": Job("torch", {"compiled": True})} if compiled else {})
@@ -89,6 +96,14 @@ def for_gpus(small, compiled):
         options = {"name": model, "shape": shape, "steps": steps, "small": small}
         sizes = {"units": steps, "warm_up": 2, "gigabytes": gigabytes}
         return Benchmark(title, sides, 7, "mixed_precision.training_steps", options, tolerance=0.1, **sizes)
+
+    def optimized(name, target):
+        """`target` is the most of Accelerate's time that the step should take."""
+        sides = {"Accelerate": Job("accelerate"), "Paceline": Job("paceline", flags=("--optimize",))}
+        if name == "llama" and not small and importlib.util.find_spec("liger_kernel"):
+            sides["Accelerate, Liger"] = Job("accelerate", {"liger": True})
+        plain = benchmarks[name]
+        return replace(plain, title=f"{plain.title}, optimize", sides=sides, target=("Accelerate", target))
 
     def blocks(title, function, limit, **others):
         sides = _peers("Fabric", "PyTorch") | {limit: Job("torch")}
@@ -106,6 +121,8 @@ def for_gpus(small, compiled):
         "lora": step("1B Llama step with LoRA, 2 x 512 tokens", "lora", 2, 512, steps=5, gigabytes=9),
         "llama": step("1B Llama step, 4 x 2,048 tokens", "llama", 4, 2048, steps=3, gigabytes=60),
     }
+    targets = {"bert": 0.5, "lora": 0.5, "llama": 0.667}
+    benchmarks |= {f"{name}_optimize": optimized(name, target) for name, target in targets.items()}
     if small:
         shrunk = {"rounds": 2, "warm_up": 1, "gigabytes": 1, "target": None}
         return {name: replace(each, title=f"{each.title} (shrunk)", **shrunk) for name, each in benchmarks.items()}

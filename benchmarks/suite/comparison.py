@@ -32,6 +32,8 @@ def compare(benchmark, rounds, hardware, parent):
     result["sides"] = {
         label: _summary(each, next(iter(timed.values())), benchmark.units) for label, each in timed.items()
     }
+    for label, side in result["sides"].items():
+        side["warm_up_seconds"] = sum(turn.seconds for turn in turns[label][: benchmark.warm_up])
     if benchmark.target and hardware.gpus:
         other, most = benchmark.target
         ratio = (

@@ -24,12 +24,21 @@ def section(name, result):
     if speeds := {label: side["bytes"] / side["seconds"][1] for label, side in sides.items() if "bytes" in side}:
         each = ", ".join(f"{label} {speed / 1e9:.3g} GB/s" for label, speed in speeds.items())
         lines.append(f"The size is {sides[next(iter(speeds))]['bytes'] / 1e9:.3g} GB: {each}.")
+    if "optimize" in name and {"Accelerate", "Paceline"} <= set(sides):
+        lines.append(_start_up(sides["Accelerate"], sides["Paceline"]))
     if target := result.get("target"):
         measured = "not measured" if target["measured"] is None else f"{target['measured']:.3f}"
         lines.append(
             f"Paceline's time over that of {target['side']}: {measured}. The target is at most {target['at_most']}."
         )
     return "\n".join([*lines, *result["problems"]]).rstrip()
+
+
+def _start_up(plain, optimized):
+    cost, gain = optimized["warm_up_seconds"] - plain["warm_up_seconds"], plain["seconds"][1] - optimized["seconds"][1]
+    repaid = f"{max(math.ceil(cost / gain), 0):,} steps repay that" if gain > 0 else "no number of steps repays that"
+    memory = optimized["peak_bytes"] / plain["peak_bytes"]
+    return f"Paceline's start takes {cost:.0f} s longer, and {repaid}. Its peak memory is {memory:.2f} of Accelerate's."
 
 
 def _row(label, side):

@@ -17,7 +17,8 @@ from benchmarks.suite.worker import work
 from tests.support.harness import ROOT, Cases, run
 
 cases = Cases(__file__)
-SHRUNK = catalogue.for_gpus(small=True, compiled=False)
+# The others run the same functions, with a flag of the launcher.
+SHRUNK = {name: each for name, each in catalogue.for_gpus(True, False).items() if not name.endswith("_optimize")}
 
 
 def suite(*arguments, **options):
@@ -61,6 +62,11 @@ def test_all_four_libraries_evaluate_alike(tmp_path):
     assert list(result["sides"]) == ["Accelerate", "Paceline", "Fabric", "PyTorch"]
     assert report.section("evaluation", result) in printed
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_shrunk_gpu_benchmarks_of_optimize_agree():
+    assert suite("--small", "bert_optimize", "lora_optimize", "llama_optimize").stdout.count("Its peak memory is") == 3
 
 
 def test_another_checkout_is_what_runs_and_its_failure_spares_the_other_sides(tmp_path):

@@ -13,7 +13,7 @@ LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers":
 _DISTINCT_BATCHES = 16
 
 
-def training_steps(turns, library, name, shape, steps, small, compiled=False):
+def training_steps(turns, library, name, shape, steps, small, compiled=False, liger=False):
     """A turn is several steps with no wait between them, so that the host can run ahead of the device, as in a job.
 
     Args:
@@ -24,6 +24,10 @@ def training_steps(turns, library, name, shape, steps, small, compiled=False):
     torch.manual_seed(0)
     with side.device:
         model = _MODELS[name](small).train()
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
     batches = iter(side.loader(_dataset(name, model.config, *shape), shape[0]))
     layout = torch.channels_last if by_hand and name == "resnet" else torch.contiguous_format
     if by_hand:
