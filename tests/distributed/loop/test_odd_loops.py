@@ -1,5 +1,6 @@
 """Loops that are legal and unusual."""
 
+import itertools
 from unittest.mock import patch
 
 import pytest
@@ -96,6 +97,23 @@ def test_a_peek_that_gets_a_ranks_only_batch_is_no_epoch():
             yield torch.cat(list(loader)).tolist()
 
     assert list(orders(peeks=True)) == list(orders(peeks=False))
+
+
+@cases.recorded(on=(1, 2))
+def draws_beside_a_cycle():
+    utils.set_seed(0)
+    accelerator, _, model, optimizer, loader = exact_run()
+    other, draws = accelerator.prepare(DataLoader(torch.ones(4, 1), 2)), []
+    for x, y in zip(loader, itertools.cycle(other)):
+        draws.append(torch.rand(()).item())
+        accelerator.backward(model(x + y).mean())
+        optimizer.step()
+    return draws
+
+
+def test_the_end_of_a_cycled_loader_leaves_the_batchs_random_numbers_alone():
+    (alone,) = cases.results(draws_beside_a_cycle, 1)
+    assert cases.results(draws_beside_a_cycle, 2) == [alone[::2], alone[1::2]]
 
 
 @cases.on(1)

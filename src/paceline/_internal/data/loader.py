@@ -240,7 +240,13 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         self._note_end(current)
         active_iterations.discard(current)
         if current.seed is not None and current.trained:
-            self.seed_after_loop(current.seed)
+            beside = active_iterations.latest_of(self.owner) if current.is_exhausted else None
+            if beside is not None and beside.seed is not None and current.origin.is_cycled():
+                # In `zip(a, cycle(b))` the loop goes on, and has just got a batch of `a`.
+                beside.trained = True
+                self._seed_batch(beside)
+            else:
+                self.seed_after_loop(current.seed)
         elif random_before is not None and not current.is_trained_on:
             rng.restore(random_before, self.device)
         if current.seed is not None and not self.skip_batches:
@@ -254,6 +260,10 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
     def seed_after_loop(self, seed: int) -> None:
         rng.reseed(rng.derive_seed(seed, "after", rng.seed_offset()), self.device)
 
+    def _seed_batch(self, current: LoaderIteration) -> None:
+        if current.seed is not None:
+            rng.reseed(rng.derive_seed(current.seed, "batch", current.info.position), self.device)
+
     def _enter(self, current: LoaderIteration, info: BatchInfo, batch: Any, upcoming: InfoAndBatch | None) -> None:
         current.info, current.upcoming = info, upcoming and upcoming[0]
         current.snapshot = info.snapshot or current.snapshot
@@ -262,8 +272,7 @@ class PreparedLoader(LoaderAttributes, DataLoader[Any]):
         if upcoming is None:
             self.progress.finish(current)
         active_iterations.activate(current)
-        if current.seed is not None:
-            rng.reseed(rng.derive_seed(current.seed, "batch", info.position), self.device)
+        self._seed_batch(current)
         if self.owner is not None:
             self.owner.batch_begins(current, batch)
 

@@ -84,7 +84,7 @@ class Origin:
         return next((each for each in reversed(self.names) if each in names), self.name)
 
     def is_cycled(self) -> bool:
-        """Whether `itertools.cycle` has the iterator. This searches the heap, so ask it once after a resume only."""
+        """Whether `itertools.cycle` has the iterator. This searches the heap, so ask it once an epoch at most."""
         iterator = self._iterator and self._iterator()
         return iterator is not None and any(type(each) is itertools.cycle for each in gc.get_referrers(iterator))
 
