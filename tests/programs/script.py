@@ -153,6 +153,8 @@ def _loops(p):
     loops = [under(each, _batch(p)) for each in parts.LOOPS[p.loop]]
     if not p.has_epochs:
         return lines(*loops)
+    # The manual's limit: a save after a first epoch that was left early counts as a stop in its middle.
+    stops = f"stops and len(seen) >= {p.stop_batch}{' and epoch > 0' * (p.loop in ('slice', 'break'))}"
     return under(
         f"for epoch in range(start, {p.epochs}):",
         only(p.peek == "each epoch", "next(iter(A))"),
@@ -161,7 +163,7 @@ def _loops(p):
         only(p.evaluation == "after each epoch", "evaluate()"),
         only(p.scheduler and "epoch" in p.scheduling, f"scheduler.step({'metrics[-1]' * (p.scheduler == 'plateau')})"),
         parts.BETWEEN_EPOCHS[p.between_epochs],
-        only(p.stop == "after an epoch", when(f"stops and len(seen) >= {p.stop_batch}", _stop(p))),
+        only(p.stop == "after an epoch", when(stops, _stop(p))),
     )
 
 
@@ -213,7 +215,9 @@ def _training(p, is_last):
 
 def _backward(p):
     first = f"errors(batch{', 0.1 * randn(len(batch), 3)' * p.input_noise}).mean()"
-    second = "errors(other).mean()" if p.zips else only(p.two_losses, "errors(batch).sqrt().mean()")
+    # In the oracle, a stored turn holds a batch for each rank, also where a short step has a use for one only.
+    other = "other[: len(batch)]" if p.global_batches and p.loop == "zip with a cycle" else "other"
+    second = f"errors({other}).mean()" if p.zips else only(p.two_losses, "errors(batch).sqrt().mean()")
     share = f" / {p.accumulation}" if p.accumulates_by != "accumulate" else ""
     backward = f"accelerator.backward(loss{share}{', weight=len(batch)' * p.weighted})"
     if p.two_losses and not p.closure:
