@@ -46,7 +46,7 @@ def is_traced_or_transformed() -> bool:
 
 def retains_graph() -> bool:
     """The `retain_graph` of the backward pass that is running."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def hooks_after_accumulation(parameter: Tensor) -> dict[int, Any]:

@@ -74,7 +74,7 @@ def is_in_backward() -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     """Activation checkpointing and offloading set them."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def has_dispatch_mode() -> bool:

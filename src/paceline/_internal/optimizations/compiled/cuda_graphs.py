@@ -65,7 +65,7 @@ class CudaGraphs(Compile):
         if block in _awaiting_backward or compiler.has_saved_tensor_hooks() or compiler.is_in_backward():
             return NOT_RUN
         if not _awaiting_backward:  # This frees the graphs' memory. Left to itself, torch may do so too early.
-            torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+            torch.compiler.cudagraph_mark_step_begin()
         call.arguments = tree_map_only(Tensor, _with_copied_gradient, call.arguments)
         outputs = super().run(block, forward, call, example)
 
@@ -97,5 +97,5 @@ def _with_copied_gradient(tensor: Tensor) -> Tensor:
     if not tensor.requires_grad:
         return tensor
     view = tensor.view_as(tensor)
-    view.register_hook(lambda gradient: None if gradient is None else gradient.clone())  # type: ignore[no-untyped-call]
+    view.register_hook(lambda gradient: None if gradient is None else gradient.clone())
     return view
