@@ -27,7 +27,6 @@ from paceline._internal.bigmodel.sizes import (
     calculate_maximum_sizes,
     compute_module_sizes,
     compute_module_total_buffer_size,
-    convert_file_size_to_int,
     dtype_byte_size,
     get_max_layer_size,
 )
@@ -40,6 +39,7 @@ from paceline._internal.bigmodel.tensors import (
     retie_parameters,
     set_module_tensor_to_device,
 )
+from paceline._internal.core.sizes import convert_file_size_to_int
 from paceline._internal.runtime.machine import get_accelerator_free_memory
 
 __all__ = [

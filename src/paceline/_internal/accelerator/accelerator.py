@@ -97,6 +97,8 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
             SIGTERM ends the job.
         optimize: True to apply every speed and memory optimisation that checks out on the model and the device, or the
             names of those to try. `optimization_report()` gives the outcome.
+        memory_budget: Recompute as many of a model's blocks as it takes to fit into this share of the device, such as
+            0.8 or `"80%"`, or this size, such as `"20GB"`.
         fp8_config: The FP8 backend and its options.
         kwarg_handlers: Another spelling of `kwargs_handlers`.
         strategy: Your own way to combine the ranks' gradients, in place of DDP. See `paceline.strategies`.
@@ -162,6 +164,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         strategy: CustomStrategy | None = None,
         checkpoint_every: int | None = None,
         optimize: bool | str | Sequence[str] | None = None,
+        memory_budget: float | str | None = None,
         replica_check_every: int | None = None,
         fp8_config: Mapping[str, Any] | None = None,
         kwarg_handlers: Sequence[KwargsHandler] | None = None,
@@ -206,7 +209,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         self.gradient_state = GradientState.of(self._loop.policy)
         show_states(self._loop, state=self.state, gradient_state=self.gradient_state)
         self._set_up_preparing()
-        self._set_up_optimizing(optimize)
+        self._set_up_optimizing(optimize, memory_budget)
         self._set_up_checkpointing(checkpoint_every)
         self._set_up_tracking(log_with)
         if is_recording():

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from paceline._internal.accelerator.base import AcceleratorBase
-from paceline._internal.core.settings.optimizations import OPTIMIZE
+from paceline._internal.core.errors import SettingError
+from paceline._internal.core.settings.optimizations import MEMORY_BUDGET, NAMES, OPTIMIZE
 from paceline._internal.optimizations.report import OptimizationReport
 
 if TYPE_CHECKING:
@@ -16,12 +17,17 @@ if TYPE_CHECKING:
 class Optimizing(AcceleratorBase):
     _optimizations: Optimizations | None = None
 
-    def _set_up_optimizing(self, optimize: bool | str | Sequence[str] | None) -> None:
-        if names := OPTIMIZE.resolve(optimize).value:
+    def _set_up_optimizing(
+        self, optimize: bool | str | Sequence[str] | None, memory_budget: float | str | None
+    ) -> None:
+        chosen, budget = OPTIMIZE.resolve(optimize), MEMORY_BUDGET.resolve(memory_budget).value
+        if budget is None and "memory_budget" in chosen.value and chosen.value != NAMES:
+            raise SettingError(f"{chosen} names memory_budget, but none is set. Add memory_budget=0.8, for example.")
+        if names := [name for name in NAMES if (budget if name == "memory_budget" else name in chosen.value)]:
             # Importing this imports torch's compiler, which takes seconds.
             from paceline._internal.optimizations.manager import Optimizations
 
-            self._optimizations = Optimizations(self._loop, names)
+            self._optimizations = Optimizations(self._loop, names, budget)
             self._loop.callbacks.add(self._optimizations)
 
     def optimization_report(self) -> OptimizationReport:
@@ -33,3 +39,7 @@ class Optimizing(AcceleratorBase):
             not measured is `None`.
         """
         return OptimizationReport() if self._optimizations is None else self._optimizations.report()
+
+
+def optimizations_of(accelerator: Optimizing) -> Optimizations | None:
+    return vars(accelerator).get("_optimizations")

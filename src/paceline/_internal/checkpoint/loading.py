@@ -188,8 +188,16 @@ class CheckpointLoader:
     def _read_callbacks(self) -> None:
         callbacks, origin = self._run.loop.callbacks.with_state(), self._checkpoint.origin
         unused = {file.partition("/")[0] for file in self._checkpoint.files if names.is_callback_state(file)}
+        if names.OPTIMIZATIONS in unused and names.OPTIMIZATIONS not in map(names.callback, callbacks):
+            unused.remove(names.OPTIMIZATIONS)
+            if self._run.loop.prepared.optimizers:
+                process.warn(names.SAVED_WITH_OPTIMIZE.format(origin))
         for name, callback in callbacks.items():
             file = names.callback(name)
+            if file == names.OPTIMIZATIONS and file not in unused:
+                if self._run.loop.prepared.optimizers:
+                    process.warn(names.SAVED_WITHOUT_OPTIMIZE.format(origin))
+                continue
             if unused.isdisjoint(choices := {file, names.sharded(file)}):
                 process.warn(f"{origin} has no {file}, so the callback {type(callback).__name__} keeps its state.")
                 continue

@@ -8,6 +8,16 @@ MANIFEST = "paceline_manifest.json"
 SCALER = "scaler.pt"
 STRUCTURE = "structure.pt"
 TORCHDATA = "dl_state_dict.bin"
+OPTIMIZATIONS = "callback_Optimizations_0.pkl"
+
+SAVED_WITH_OPTIMIZE = (
+    "{} was saved with optimize, and this run is without it. Everything is loaded, but the rounding may differ from "
+    "that of an unbroken run. To avoid that, launch with --optimize."
+)
+SAVED_WITHOUT_OPTIMIZE = (
+    "{} was saved without optimize, so this run chooses its optimisations at the first batch. Everything is loaded, "
+    "but the rounding may differ from that of an unbroken run."
+)
 
 _STATE_FILE = re.compile(
     r"model(_\d+)?\.safetensors|(pytorch_model|optimizer|scheduler|sampler|dl_state_dict)(_\d+)?\.bin"

@@ -7,10 +7,10 @@ import os
 from torch import nn
 
 from paceline._internal.bigmodel.hooks.align_devices import get_state_dict_offloaded_model, is_offloaded
-from paceline._internal.bigmodel.sizes import convert_file_size_to_int
 from paceline._internal.checkpoint import export
 from paceline._internal.checkpoint.saving import require_materialised
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.sizes import convert_file_size_to_int
 from paceline._internal.core.transformers_private.model import tied_weights_keys
 from paceline._internal.strategies.base import Strategy
 from paceline._internal.strategies.state.model_tensors import bare

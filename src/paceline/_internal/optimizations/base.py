@@ -47,6 +47,8 @@ class Optimization:
 
     name: ClassVar[str]
     needs_trials: ClassVar[bool] = True
+    # It changes no result, so a resumed run decides again, for its own device and batches.
+    is_exact: ClassVar[bool] = False
 
     prepared: nn.Module
     loop: StepCoordinator

@@ -15,6 +15,7 @@ from paceline._internal.optimizations.channels_last import ChannelsLast
 from paceline._internal.optimizations.compiled.compile import Compile
 from paceline._internal.optimizations.compiled.cuda_graphs import CudaGraphs
 from paceline._internal.optimizations.loss.chunked_loss import ChunkedLoss
+from paceline._internal.optimizations.memory.budget import MemoryBudget
 from paceline._internal.optimizations.report import OptimizationReport
 from paceline._internal.optimizations.selection import Record, Selection
 from paceline._internal.optimizations.tf32 import TF32
@@ -22,17 +23,20 @@ from paceline._internal.runtime.process import warn
 from paceline._internal.strategies.state.model_tensors import bare
 
 # In the order of their trials. Those that save memory come first, so that the later trials fit.
-KINDS: tuple[type[Optimization], ...] = (ChunkedLoss, TF32, ChannelsLast, Compile, CudaGraphs)
+KINDS: tuple[type[Optimization], ...] = (ChunkedLoss, MemoryBudget, TF32, ChannelsLast, Compile, CudaGraphs)
+# A model that has not been called after so many optimizer steps is probably used through another method.
+_STEPS_TO_WAIT = 10
 
 
 class Optimizations(InternalCallback):
-    def __init__(self, loop: StepCoordinator, names: Sequence[str]) -> None:
-        self._loop = loop
+    def __init__(self, loop: StepCoordinator, names: Sequence[str], budget: str | None = None) -> None:
+        self._loop, self._budget = loop, budget
         self._kinds = [kind for kind in KINDS if kind.name in names]
         self._selections: list[Selection] = []
         # Of each model whose decisions are final, by its place among the prepared models.
         self._records: dict[int, tuple[str, Record]] = {}
         self._is_restored = False
+        self.is_saved = not all(kind.is_exact for kind in self._kinds)
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies of the models are plain."""
@@ -40,12 +44,21 @@ class Optimizations(InternalCallback):
 
     def add(self, prepared: nn.Module) -> None:
         """A model has been prepared for training."""
-        if any(each.prepared is prepared for each in self._selections):
+        index = next((i for i, each in enumerate(self._selections) if bare(each.prepared) is bare(prepared)), None)
+        if index is not None and self._selections[index].prepared is prepared:
             return
         if not self._selections and not self._is_restored:
             self._records = {}
-        self._selections.append(Selection(prepared, self._loop, self._kinds))
-        self._restore(len(self._selections) - 1)
+        candidates = [kind(prepared, self._loop) for kind in self._kinds]
+        for each in candidates:
+            if isinstance(each, MemoryBudget) and self._budget is not None:
+                each.budget = self._budget
+        if index is None:
+            index = len(self._selections)
+        else:  # It has come in another wrapper.
+            self._selections[index].remove()
+        self._selections[index : index + 1] = [Selection(prepared, self._loop, candidates)]
+        self._restore(index)
 
     def report(self) -> OptimizationReport:
         records = self._records | {index: self._entry(each) for index, each in enumerate(self._selections)}
@@ -53,10 +66,16 @@ class Optimizations(InternalCallback):
 
     def after_optimizer_step(self) -> None:
         for index, each in enumerate(self._selections):
-            if each.decisions and not each.is_final:
+            if each.awaits_review:
                 each.review()
                 self._records[index] = self._entry(each)
-                self._print("Paceline has tried these optimisations on", index)
+                if not each.has_trials_to_come:
+                    self._print(index)
+            elif each.has_trials_to_come and self._loop.steps == _STEPS_TO_WAIT and self._is_trained(each.prepared):
+                warn(
+                    f"{type(bare(each.prepared)).__name__} trains without optimize and memory_budget so far. They "
+                    "start at a call of the prepared model with gradients on, as in model(batch), in eager code."
+                )
 
     def after_reset(self) -> None:
         self.on_teardown()
@@ -82,7 +101,8 @@ class Optimizations(InternalCallback):
                 self._records[index] = self._entry(selection)
         elif selection.restore(self._records[index][1]):
             self._records[index] = self._entry(selection)
-            self._print("As in the saved run, Paceline uses these optimisations on", index)
+            if not selection.has_trials_to_come:
+                self._print(index)
         else:
             warn(
                 "The saved run was given another list for optimize, so this one chooses anew. Its rounding may differ."
@@ -92,7 +112,15 @@ class Optimizations(InternalCallback):
     def _entry(self, selection: Selection) -> tuple[str, Record]:
         return type(bare(selection.prepared)).__name__, selection.record()
 
-    def _print(self, heading: str, index: int) -> None:
+    def _is_trained(self, prepared: nn.Module) -> bool:
+        return not set(prepared.parameters()).isdisjoint(
+            each for each in self._loop.latest_optimizer.parameters() if each.requires_grad
+        )
+
+    def _print(self, index: int) -> None:
+        heading = "Paceline has tried these optimisations on"
+        if self._selections[index].is_restored:
+            heading = "As in the saved run, Paceline uses these optimisations on"
         if self._loop.strategy.process.world.rank == 0:
             table = str(_report_of({index: self._records[index]})).replace("\n", "\n  ")
             print(f"{heading} {self._records[index][0]}:\n  {table}", file=sys.stderr, flush=True)

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from paceline._internal.core.nested import send_to_device
+from paceline._internal.core.torch_private.autograd import is_traced_or_transformed
 from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.optimizations.base import Decision, Optimization
+from paceline._internal.optimizations.loss.chunked_loss import ChunkedLoss
+from paceline._internal.optimizations.memory.budget import MemoryBudget
 from paceline._internal.optimizations.trial.comparison import TrialError, Trials
 from paceline._internal.runtime.process import warn
 from paceline._internal.strategies.state.model_tensors import bare
@@ -23,84 +27,116 @@ class Selection:
     """The trials run when the script first calls the model with gradients on, just before that call.
 
     Attributes:
-        is_final: The decisions have passed their review, or come from a checkpoint.
+        is_final: The decisions that affect rounding have passed their review, or come from a checkpoint.
     """
 
-    def __init__(self, prepared: nn.Module, loop: StepCoordinator, kinds: Sequence[type[Optimization]]) -> None:
+    def __init__(self, prepared: nn.Module, loop: StepCoordinator, candidates: Sequence[Optimization]) -> None:
         self.prepared, self._strategy = prepared, loop.strategy
         self.decisions: dict[str, Decision] = {}
-        self.is_final = False
-        self._candidates = [kind(prepared, loop) for kind in kinds]
-        self._applied: list[Optimization] = []
-        hook = _BeforeForward(self._select)
-        self._hook = prepared.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+        self.is_final = self.is_restored = False
+        self._candidates = {each.name: each for each in candidates}
+        self._applied: dict[str, Optimization] = {}
+        self._untried: list[Optimization] = []
+        self._unreviewed: list[Optimization] = []
+        self._hook: RemovableHandle | None = None
+        self._try_later(candidates)
+
+    @property
+    def has_trials_to_come(self) -> bool:
+        return bool(self._untried)
+
+    @property
+    def awaits_review(self) -> bool:
+        return bool(self._unreviewed)
 
     def review(self) -> None:
         """After the script's own first backward pass."""
-        for each in list(self._applied):
+        kept, self._unreviewed = [each for each in self._unreviewed if each.name in self._applied], []
+        for each in kept:
             self.decisions[each.name] = each.review(self.decisions[each.name])
             if not self.decisions[each.name].kept:
-                each.remove()
-                self._applied = [other for other in self._applied if other is not each]
+                self._applied.pop(each.name).remove()
         self.is_final = True
+        # The memory that was measured with a chunked loss is too little without it.
+        if any(each.name == ChunkedLoss.name and each.name not in self._applied for each in kept):
+            self._try_later([each for each in self._applied.values() if each.is_exact])
 
     def record(self) -> Record:
-        known = (each for each in self._candidates if each.name in self.decisions)
+        known = (each for each in self._candidates.values() if each.name in self.decisions)
         return {each.name: dataclasses.asdict(self.decisions[each.name]) | {"options": each.options} for each in known}
 
     def restore(self, record: Record) -> bool:
         """Do as an earlier run decided, without trials. False if that run was asked for other optimisations."""
-        if record.keys() != {each.name for each in self._candidates}:
+        recorded = [each for each in self._candidates.values() if not each.is_exact]
+        if record.keys() - {MemoryBudget.name} != {each.name for each in recorded}:
             return False
         self.remove()
-        for each in self._candidates:
+        self.decisions = {}
+        for each in recorded:
             fields = dict(record[each.name])
             each.options = dict(fields.pop("options"))
             decision = Decision(**fields)
-            if decision.kept and (obstacle := each.obstacle()):
+            if decision.kept and (obstacle := self._obstacle(each)):
                 warn(f"The saved run used {each.name}, and this one cannot: {obstacle}. Its rounding may differ.")
                 decision = Decision(False, obstacle)
             self._settle(each, decision)
-        self.is_final = True
+        self.is_final = self.is_restored = True
+        self._try_later([each for each in self._candidates.values() if each.is_exact])
         return True
 
     def remove(self) -> None:
-        self._hook.remove()
+        self._try_later([])
+        self._unreviewed = []
         while self._applied:
-            self._applied.pop().remove()
+            self._applied.popitem()[1].remove()
+
+    def _try_later(self, candidates: Sequence[Optimization]) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._untried, self._hook = list(candidates), None
+        if candidates:
+            hook = _BeforeForward(self._select)
+            self._hook = self.prepared.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+
+    def _obstacle(self, optimization: Optimization) -> str | None:
+        if self._strategy.process.device.type == "xla":
+            return "XLA compiles whole steps itself"
+        of_strategy = self._strategy.obstacle_to_trials(bare(self.prepared)) if optimization.needs_trials else None
+        return optimization.obstacle() or of_strategy
 
     def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         model = bare(self.prepared)
         parameters = list(model.parameters())
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in parameters)
-        if not trains or any(map(nn.parameter.is_lazy, parameters)):
+        if not trains or any(map(nn.parameter.is_lazy, parameters)) or is_traced_or_transformed():
             return
-        self._hook.remove()
-        if self._strategy.process.device.type == "xla":
-            self.decisions = {
-                each.name: Decision(False, "XLA compiles whole steps itself") for each in self._candidates
-            }
-            return
+        candidates = self._unreviewed = self._untried
+        self._try_later([])
         if getattr(self.prepared, "device_ids", None):  # DDP would move them.
             args, kwargs = send_to_device((args, kwargs), self._strategy.process.device)
         trials = Trials(model, self._strategy, args, kwargs)
-        for each in self._candidates:
-            obstacle = each.obstacle() or (self._strategy.obstacle_to_trials(model) if each.needs_trials else None)
+        for each in candidates:
+            if self._applied.pop(each.name, None):
+                each.remove()
             try:
-                decision = Decision(False, obstacle) if (obstacle := trials.first(obstacle)) else each.decide(trials)
+                obstacle = trials.first(self._obstacle(each))
+                decision = Decision(False, obstacle) if obstacle else each.decide(trials)
             except TrialError as error:
                 decision = Decision(False, str(error))
             self._settle(each, decision)
             if decision.kept:
                 trials.start_from_current()
-        for each in self._applied:
-            each.after_trials()
+            elif isinstance(each, MemoryBudget):
+                warn(f"memory_budget={each.budget} has no effect on {type(model).__name__}: {decision.reason}.")
+        for each in candidates:
+            if each.name in self._applied:
+                each.after_trials()
 
     def _settle(self, optimization: Optimization, decision: Decision) -> None:
         self.decisions[optimization.name] = decision
         if decision.kept:
             optimization.apply()
-            self._applied.append(optimization)
+            self._applied[optimization.name] = optimization
 
 
 class _BeforeForward:

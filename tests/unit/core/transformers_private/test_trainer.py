@@ -12,7 +12,11 @@ def test_trainer_has_the_methods_and_calls_them():
     if not transformers_is_at_least("5.1"):
         assert "ddp_handler = " in inspect.getsource(getattr(trainer, private.WRAP_MODEL))
         return
-    for name, arguments in {private.BUILD_ACCELERATOR_ARGS: ["kwargs"], private.SAVE_OPTIMIZER: ["output_dir"]}.items():
+    for name, arguments in {
+        private.BUILD_ACCELERATOR_ARGS: ["kwargs"],
+        private.SAVE_OPTIMIZER: ["output_dir"],
+        private.LOAD_OPTIMIZER: ["checkpoint"],
+    }.items():
         assert list(inspect.signature(getattr(trainer, name)).parameters) == ["self", *arguments]
         assert f"self.{name}(" in inspect.getsource(inspect.getmodule(trainer))
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from paceline._internal.bigmodel.devices import DISK
-from paceline._internal.bigmodel.sizes import convert_file_size_to_int
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.resources import available_ram
+from paceline._internal.core.sizes import convert_file_size_to_int
 from paceline._internal.runtime.devices import accelerator_type
 from paceline._internal.runtime.process import warn
 

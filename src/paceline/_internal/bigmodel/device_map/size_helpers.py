@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from paceline._internal.bigmodel.sizes import convert_file_size_to_int
 from paceline._internal.bigmodel.tensors import ClassNames, is_named, join
+from paceline._internal.core.sizes import convert_file_size_to_int
 
 
 def get_module_size_with_ties(

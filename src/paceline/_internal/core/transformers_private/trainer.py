@@ -14,6 +14,8 @@ BUILD_ACCELERATOR_ARGS = "_build_accelerator_args"
 WRAP_MODEL = "_wrap_model"
 # `(trainer, output_dir)` runs on every rank, and writes on the saving ones.
 SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
+# `(trainer, checkpoint)` runs on every rank once the model is prepared. Without a checkpoint it gets None.
+LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
 _EXTENSIONS = "_paceline_extensions"
 
 

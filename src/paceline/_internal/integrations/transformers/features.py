@@ -45,6 +45,7 @@ FEATURES = (
     Feature("oldest_release", "Mending the accumulation and the resuming of transformers 4.46"),
     Feature("global_batch", "Training with a global batch size"),
     Feature("context_parallel", "Joining the evaluation loss of a split sequence"),
+    Feature("optimize", "Recording the decisions of optimize in checkpoints"),
     Feature("check", "Leaving checkpoints and trackers alone during `paceline check`"),
 )
 

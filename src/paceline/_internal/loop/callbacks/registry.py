@@ -21,6 +21,9 @@ class InternalCallback(Callback):
     `between_batches` are such points, so the order in which callbacks were added never matters.
     """
 
+    # False while its `state_dict` has nothing that a resumed run needs.
+    is_saved = True
+
     def before_work(self) -> None:
         """An `accumulate` block or a backward pass begins. This comes before any `on_before_backward`."""
 
@@ -87,7 +90,8 @@ class CallbackList:
 
     def with_state(self) -> dict[str, Any]:
         """The callbacks that are checkpointed, by names that no other callback's coming or going changes."""
-        return {key: each for key, each in self._callbacks.items() if hasattr(each, "state_dict")}
+        stateful = {key: each for key, each in self._callbacks.items() if hasattr(each, "state_dict")}
+        return {key: each for key, each in stateful.items() if not isinstance(each, InternalCallback) or each.is_saved}
 
     def _use(self, named: dict[str, Callback]) -> None:
         self._callbacks, callbacks = named, named.values()

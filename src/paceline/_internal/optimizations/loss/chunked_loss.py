@@ -48,7 +48,7 @@ class ChunkedLoss(Optimization):
         return Decision(True, "it is checked at the first loss")
 
     def after_trials(self) -> None:
-        vars(self._usage).update(layers=0, losses=0, builds=0, logits_bytes=0)
+        vars(self._usage).update(check=None, layers=0, losses=0, builds=0, logits_bytes=0)
 
     def review(self, decision: Decision) -> Decision:
         self._usage.is_on_trial = False
@@ -57,7 +57,7 @@ class ChunkedLoss(Optimization):
         if fault := next((each.fault for each in checks if each.fault), None):
             return Decision(False, fault)
         if not any(each.layers for each in ranks):
-            return Decision(False, "the output layer is split between ranks, compiled, or not called")
+            return Decision(False, "the output layer is split between ranks, compiled, or bypassed, as TRL does")
         if not any(each.losses for each in ranks):
             return Decision(False, "the loss is not a plain cross-entropy of the output layer's logits")
         size, speedup = max(each.logits_bytes for each in ranks), min(each.speedup for each in checks)

@@ -6,8 +6,8 @@ The work is done below autograd, so gradients, hooks, views and writes in place 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ _CUDA_INTERFACE = vars(Tensor)["__cuda_array_interface__"].__get__
 _NEED_STORAGE = frozenset({*_EXPORTS, *_MEMORY, _CUDA_INTERFACE, Tensor.__repr__, Tensor.__format__})
 # These give the script the gradient of the logits, which the chunked loss would otherwise never make.
 _SEE_THE_GRADIENT = frozenset({Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad})
+# ZeRO 3 puts this after every module, to gather its weights when the backward pass gets there. It changes nothing.
+_ZERO_GATHERS = "PreBackwardFunctionForModuleBackward"
 
 
 @dataclass(eq=False)
@@ -35,6 +37,7 @@ class Source:
         cross_entropy: Takes the arguments of torch's function. It returns `None` for those that it cannot handle.
         on_build: Is called whenever the logits are computed.
         is_watched: The script has asked for the gradient of the logits.
+        scaling_hooks: DeepSpeed's hooks on the logits, which scale their gradient unless it has scaled the loss.
     """
 
     hidden: Tensor
@@ -43,6 +46,12 @@ class Source:
     cross_entropy: Callable[..., Tensor | None]
     on_build: Callable[[], None]
     is_watched: bool = False
+    scaling_hooks: list[Callable[[Tensor], Tensor]] = field(default_factory=list)
+
+    def gradient_is_needed(self) -> bool:
+        """Asked in the backward pass."""
+        probe = torch.ones(())
+        return self.is_watched or any(hook(probe) is not probe for hook in self.scaling_hooks)
 
 
 class LazyLogits(Tensor):
@@ -91,6 +100,8 @@ class LazyLogits(Tensor):
             return args[0].build().clone().requires_grad_(args[0].requires_grad)
         elif func in _NEED_STORAGE:
             args = (_Build.apply(args[0]), *args[1:])  # type: ignore[no-untyped-call]
+        elif func is Tensor.register_hook and str(getattr(args[-1], "__module__", "")).startswith("deepspeed."):
+            args[0].source.scaling_hooks.append(args[-1])
         elif func in _SEE_THE_GRADIENT and not _is_of_an_engine(args[-1]):
             tree_map_only(LazyLogits, lambda each: setattr(each.source, "is_watched", True), (args, kwargs))
         return private.call_past_torch_function(func, args, kwargs)
@@ -137,7 +148,9 @@ def lazy_linear(source: Source, leading_shape: torch.Size) -> Tensor:
 def has_plain_history(logits: Tensor) -> bool:
     """Whether only torch's own operations lie between the layer and these logits, with no `detach`."""
     node = logits.grad_fn
-    while node is not None and not private.is_python_node(node):
+    while node is not None and (not private.is_python_node(node) or type(node).__name__ == _ZERO_GATHERS):
+        if type(node).__name__ == _ZERO_GATHERS:  # It would make zeros for the gradient that it does not get.
+            cast(Any, node).set_materialize_grads(False)
         node = node.next_functions[0][0] if node.next_functions else None
     return getattr(node, "is_output_layer", False)
 

@@ -89,7 +89,7 @@ class _Owner:
 
     @property
     def is_watched(self) -> bool:
-        return self.source.is_watched
+        return self.source.gradient_is_needed()
 
     def to_logits(self, gradient: Tensor) -> Tensor:
         return gradient.view(*self.positions, -1).movedim(-1, 1)

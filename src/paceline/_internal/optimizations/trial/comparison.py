@@ -10,7 +10,7 @@ from torch import nn
 
 from paceline._internal.optimizations.base import Decision, Optimization
 from paceline._internal.optimizations.trial import margins
-from paceline._internal.optimizations.trial.runs import Run, Runner
+from paceline._internal.optimizations.trial.runs import Run, Runner, Watcher
 from paceline._internal.strategies.base import Strategy
 
 _SECONDS_OF_TIMING = 2.0
@@ -36,12 +36,12 @@ class Trials:
         self._margin = margins.margin_for({strategy.precision.dtype, *(each.dtype for each in model.parameters())})
         self._plain: Run | None = None
 
-    def run(self, optimization: Optimization | None = None) -> Run:
+    def run(self, optimization: Optimization | None = None, *watchers: Watcher) -> Run:
         """One forward and backward pass, with the optimisation if one is given. It leaves no trace."""
         result, failure = None, None
         try:
             with _applied(optimization):
-                result = self._runner.run()
+                result = self._runner.run(*watchers)
                 failure = optimization.failure() if optimization else None
         except Exception as error:  # Whatever it is, the plain path can go on without the optimisation.
             failure = f"{'it' if optimization else 'a trial of the plain model'} failed with {describe(error)}"

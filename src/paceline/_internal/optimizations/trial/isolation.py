@@ -18,6 +18,7 @@ from paceline._internal.core.torch_private.module import (
     parameter_table,
     refresh_flat_weights,
 )
+from paceline._internal.loop.padding_batches import BufferGuard
 from paceline._internal.runtime import rng
 from paceline._internal.runtime.process import warn
 from paceline._internal.strategies.state.model_tensors import reshard
@@ -122,8 +123,13 @@ def _put_back(tensor: torch.Tensor, data: torch.Tensor, value: torch.Tensor) -> 
 
 def _suspend_own_hooks(module: nn.Module) -> None:
     for table in hook_tables(module):
-        for key in [key for key, hook in table.items() if _package_of(hook) not in _LIBRARIES]:
+        for key in [key for key, hook in table.items() if _is_suspended(hook)]:
             del table[key]
+
+
+def _is_suspended(hook: Callable[..., Any]) -> bool:
+    """The guard of a padding batch lends its copies once, and must do so to the script's own pass."""
+    return _package_of(hook) not in _LIBRARIES or isinstance(getattr(hook, "__self__", None), BufferGuard)
 
 
 def _package_of(hook: Callable[..., Any]) -> str:

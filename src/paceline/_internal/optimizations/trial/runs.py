@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ _SAMPLE_SIZE = 4096
 _FP16_LOSS_SCALE = 256.0
 
 Samples = dict[str, torch.Tensor]
+Watcher = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass
@@ -58,19 +60,24 @@ class Runner:
         self._device = strategy.process.device
         self._isolation = Isolation(model, self._device)
 
-    def run(self) -> Run:
-        with self._strategy.trial(self._model), self._isolation.run() as trainable:
+    def run(self, *watchers: Watcher) -> Run:
+        """The watchers' blocks hold what the script's own forward and backward pass would."""
+        with self._strategy.trial(self._model), self._isolation.run() as trainable, ExitStack() as watching:
+            for watcher in watchers:
+                watching.enter_context(watcher())
             args, kwargs = self._copy_of_inputs()
             before = self._allocated()
             wait_for_stream(self._device)
             start = time.perf_counter()
-            outputs, objective = _objective(self._model(*args, **kwargs))
+            outputs, objective = _objective(returned := self._model(*args, **kwargs))
             held = self._allocated() - before
             # The script's own `backward` stands outside any autocast block, as torch advises.
             with torch.autocast(self._device.type, enabled=False):
                 (objective * (_FP16_LOSS_SCALE if self._strategy.precision.scaling else 1.0)).backward()
             wait_for_stream(self._device)
             seconds = time.perf_counter() - start
+            watching.close()
+            del returned
             gradients = {name: sample(each.grad) for name, each in trainable.items() if each.grad is not None}
             samples = {f"output {index}": sample(each) for index, each in enumerate(outputs)}
         torch.clear_autocast_cache()  # Inside the script's autocast block, it would hold this run's weights.

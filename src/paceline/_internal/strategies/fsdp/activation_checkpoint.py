@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from paceline._internal.core.errors import SettingError
 from paceline._internal.core.forward_wrappers import Forward, ForwardWrapper, wrap_forward
+from paceline._internal.strategies.recomputation import run_recomputed, run_recomputed_in_graph
 
 
-class _Recomputed(ForwardWrapper):
-    def __init__(self, function: Forward, offloads: bool) -> None:
+class Recomputed(ForwardWrapper):
+    def __init__(self, function: Forward, block: nn.Module, offloads: bool) -> None:
         super().__init__(function)
-        self._offloads = offloads
+        self._block, self._offloads = block, offloads
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        caches = [each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length")]
-        # Running a layer again would add its keys to transformers' cache again. An empty cache can be left out.
-        if not torch.is_grad_enabled() or any(cache.get_seq_length() for cache in caches):
+        if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        args = tuple(None if hasattr(each, "get_seq_length") else each for each in args)
-        kwargs = {name: None if hasattr(each, "get_seq_length") else each for name, each in kwargs.items()}
-        pins = torch.accelerator.is_available()
-        with torch.autograd.graph.save_on_cpu(pin_memory=pins) if self._offloads else nullcontext():
-            return checkpoint(lambda *inputs: self.__wrapped__(*inputs, **kwargs), *args, use_reentrant=False)
+        if torch.compiler.is_compiling():
+            return run_recomputed_in_graph(self.__wrapped__, (args, kwargs), self._offloads)
+        return run_recomputed(self._block, self.__wrapped__, (args, kwargs), self._offloads)
 
 
 def recompute_activations(units: Sequence[nn.Module], offloads: bool) -> None:
@@ -41,4 +36,4 @@ def recompute_activations(units: Sequence[nn.Module], offloads: bool) -> None:
     inner = {module for unit in units for module in unit.modules() if module is not unit}
     for unit in units:
         if unit not in inner:
-            wrap_forward(unit, _Recomputed, offloads)
+            wrap_forward(unit, Recomputed, unit, offloads)

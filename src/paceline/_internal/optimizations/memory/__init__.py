@@ -1,0 +1,1 @@
+"""Recomputing or offloading as many blocks as it takes to stay within `memory_budget`."""
