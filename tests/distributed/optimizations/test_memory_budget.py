@@ -92,7 +92,6 @@ def test_later_batches_of_other_lengths():
     assert first == short == 0 and BLOCKS > longest > long
 
 
-@pytest.mark.xfail(reason="Two forward passes for one backward pass can exceed the budget.")
 @cases.on(1)
 def test_several_forward_passes_for_one_backward_pass():
     budget = int(steps(None, [96, 96])[0][0] * 0.7)

@@ -91,7 +91,12 @@ class MemoryBudget(Optimization):
         switch.choose = self._choose
         return self._decision()
 
+    def after_trials(self) -> None:
+        # torch has looked up the `forward` of the call under way before the trials, and so without the wrapper.
+        self._switch.unseen_passes = int(self.prepared in self._entries)
+
     def review(self, decision: Decision) -> Decision:
+        self._switch.unseen_passes = 0
         if self._profile is None:
             return decision
         self._count_optimizers()

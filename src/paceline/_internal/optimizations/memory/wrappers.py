@@ -41,6 +41,7 @@ class Switch:
         self.meter: Meter | None = None
         self.first: dict[Any, torch.Size] = {}
         self.is_in_call = False
+        self.unseen_passes = 0
         self._waiting: weakref.WeakSet[_Pass] = weakref.WeakSet()
         self._usual_passes = self._passes = 1
 
@@ -53,7 +54,7 @@ class Switch:
         current = _Pass(self._scale_of(_shapes(arguments)))
         # A script that has made several forward passes for one backward pass will do so again.
         scales = [current.scale, *(each.scale for each in self._waiting)]
-        self._passes = len(scales)
+        self._passes = len(scales) + self.unseen_passes
         size = sum(each.size for each in scales) + current.scale.size * max(self._usual_passes - len(scales), 0)
         self.modes, self.is_in_call = tuple(self.choose(Scale(size, max(each.length for each in scales)))), True
         try:
@@ -67,7 +68,7 @@ class Switch:
 
     def _end(self, finished: _Pass, _: Any) -> None:
         self._waiting.discard(finished)
-        self._usual_passes = self._passes
+        self._usual_passes, self.unseen_passes = self._passes, 0
 
     def _scale_of(self, shapes: dict[Any, torch.Size]) -> Scale:
         """The input that has grown most counts. Inputs with other names than at first are compared as a whole."""
