@@ -172,6 +172,27 @@ def test_several_backward_passes_before_one_step():
 
 
 @cases.on(2)
+def test_a_script_that_leaves_the_step_to_backward_gets_a_warning():
+    def warnings_of(syncs, steps=False, zeroes=False, saves=False):
+        accelerator, model, optimizer = prepared(2)
+        with paceline_warnings() as warnings:
+            for accelerator.sync_gradients in syncs:
+                accelerator.backward(model(*own_rows()))
+                if steps:
+                    optimizer.step()
+                if zeroes:
+                    optimizer.zero_grad()
+            if saves:
+                accelerator.get_state_dict(model)
+        return len([each for each in warnings if "has not trained" in each])
+
+    for syncs, options in [([False, True] * 3, {}), ([True] * 34, {"zeroes": True}), ([True] * 2, {"saves": True})]:
+        assert warnings_of(syncs, **options) == (rank() == 0)
+        assert warnings_of(syncs, steps=True, **options) == 0
+    assert warnings_of([True] * 8) == 0
+
+
+@cases.on(2)
 def test_zero_grad_drops_a_step_that_the_script_leaves_out():
     for stage in STAGES:
         accelerator, model, optimizer = prepared(stage)

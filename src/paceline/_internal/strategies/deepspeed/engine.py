@@ -15,6 +15,7 @@ from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.runtime.process import Warnings
 
 _DEFAULT_CLIPPING = 1.0
+_PASSES_BEFORE_A_STEP = 32  # A script may add up several synchronised backward passes on purpose.
 
 
 class DeepSpeedEngineWrapper:
@@ -37,6 +38,8 @@ class DeepSpeedEngineWrapper:
         self._script_clips = False
         self._factor = 1.0
         self._warnings = Warnings()
+        self._complete_passes = 0
+        self._steps_at_start: int | None = None
 
     def backward(self, loss: torch.Tensor, sync_gradients: bool = True, **kwargs: Any) -> None:
         """Run the engine's backward pass.
@@ -59,8 +62,30 @@ class DeepSpeedEngineWrapper:
         Args:
             is_last: Whether an optimizer step follows it.
         """
+        if self._steps_at_start is None:
+            self._steps_at_start = self.engine.global_steps
+        starts_accumulating_again = self._is_complete and not is_last
+        patience = max(_PASSES_BEFORE_A_STEP, 2 * self.engine.gradient_accumulation_steps())
+        if starts_accumulating_again or self._complete_passes >= patience:
+            self._warn_if_never_stepped()
         self.engine.set_gradient_accumulation_boundary(is_last)
         self.holds_gradients, self._is_complete = True, is_last
+        self._complete_passes += is_last
+
+    def check_trained(self) -> None:
+        """Warn if there have been several whole backward passes and no step. Saving the weights calls this."""
+        if self._complete_passes > 1:
+            self._warn_if_never_stepped()
+
+    def _warn_if_never_stepped(self) -> None:
+        """Only before the first step: a script that has stepped once knows that it has to."""
+        if self.engine.global_steps == self._steps_at_start:
+            self._warnings.once(
+                "no step",
+                "The model has not trained: backward has completed its gradients, and optimizer.step() has never "
+                "followed. Accelerate steps DeepSpeed's engine inside backward, and Paceline does not. Call step() on "
+                "the prepared optimizer, and then on the scheduler, after accelerator.backward(loss).",
+            )
 
     def get_global_grad_norm(self) -> float | None:
         """The gradients' norm at the last step, or at a later call of `clip_grad_norm_`."""

@@ -247,6 +247,8 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         raise UnsupportedError("DeepSpeed cannot clip gradients by value. Use clip_grad_norm_, or FSDP.")
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        for training in self._living():
+            training.driver.check_trained()
         return state.whole_state(model, self.process.world)
 
     def teardown(self, released: Sequence[object]) -> None:
