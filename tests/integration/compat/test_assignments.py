@@ -92,6 +92,12 @@ def test_native_amp_and_autocast_handler():
 
 
 @cases.on(1)
+def test_a_device_mesh_is_refused_with_the_way_to_get_one():
+    with pytest.raises(AttributeError, match=r"device_mesh would have no effect.*ParallelismConfig.*torch_device_mesh"):
+        Accelerator().state.device_mesh = object()
+
+
+@cases.on(1)
 def test_scaler():
     accelerator = Accelerator(mixed_precision="fp16")
     accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4.0)

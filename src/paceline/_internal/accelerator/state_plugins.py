@@ -19,10 +19,14 @@ FIXED_PLUGINS = {
         "deepspeed_plugin": "deepspeed_plugin",
         "deepspeed_plugins": "deepspeed_plugins",
         "parallelism_config": "parallelism_config",
-        "device_mesh": "parallelism_config",
         "torch_tp_plugin": "parallelism_config",
         "megatron_lm_plugin": "parallelism_config",
     }.items()
+} | {
+    "device_mesh": (
+        "Paceline builds the mesh itself. Give its sizes, as in Accelerator(parallelism_config=ParallelismConfig("
+        "dp_shard_size=..., tp_size=...)), and read it from accelerator.torch_device_mesh."
+    )
 }
 
 
