@@ -106,6 +106,33 @@ def test_an_installed_package_is_not_imported(folder):
 
 
 @cases.on(1)
+def test_pins_in_a_folder_of_requirements_and_in_a_conda_environment(folder):
+    pins = {"requirements/base.txt": "accelerate<1", "environment.yml": "dependencies:\n  - accelerate==0.30.0\n"}
+    write(folder, pins | {"notes.txt": "accelerate<1"})
+    assert "Read 2 files: 0 failures, 2 differences." in doctor(folder)[1]
+
+
+@cases.on(1)
+def test_deepspeed_without_a_step(folder):
+    script = (
+        "from accelerate import Accelerator, DeepSpeedPlugin\n"
+        "accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin())\n"
+        "accelerator.backward(loss)\n"
+    )
+    write(folder, {"without.py": script, "with.py": script + "optimizer.step()\n"})
+    found, last = doctor(folder)[1].splitlines()
+    assert "without.py:3: differs" in found and "optimizer.step()" in found
+    assert last == "Read 2 files: 0 failures, 1 difference."
+
+
+@cases.on(1)
+def test_a_path_with_nothing_to_read_is_not_called_clean(folder):
+    write(folder, {"project.whl": b"PK"})
+    for target in folder, folder / "project.whl":
+        assert f"{target}:1: not checked: Found no Python file" in doctor(target)[1]
+
+
+@cases.on(1)
 def test_a_wrong_path_is_an_error():
     for target in "no/such/folder", "no_such_package", "":
         code, output = doctor(target)

@@ -40,6 +40,7 @@ class Uses:
 def check_python(statements: Sequence[ast.stmt]) -> Uses:
     checker = _Checker()
     checker.walk(statements)
+    checker.check_steps()
     return checker.uses
 
 
@@ -47,6 +48,17 @@ class _Checker(ScopeWalker):
     def __init__(self) -> None:
         super().__init__()
         self.uses = Uses()
+        self._called: set[str] = set()
+        self._backward_calls: list[ast.Call] = []
+
+    def check_steps(self) -> None:
+        if "DeepSpeedPlugin" in self._called and "step" not in self._called:
+            text = (
+                "This file sets DeepSpeed up and calls no step(). Paceline's backward does not step the engine, "
+                "so the model trains only if optimizer.step() follows."
+            )
+            for node in self._backward_calls:
+                self._report(node, Verdict.DIFFERS, text)
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
@@ -77,8 +89,11 @@ class _Checker(ScopeWalker):
         self.generic_visit(node)
         name, function = last_name(node.func), self._function(node.func)
         arguments = [evaluate(each, self.scope) for each in node.args]
+        self._called.add(name)
         if isinstance(function, Ref):
             self._check_arguments(node, function, arguments)
+            if function.path == "Accelerator.backward":
+                self._backward_calls.append(node)
         match name, arguments:
             case "import_module", [Constant(str(module))] if interface.is_ours(module):
                 self._report_missing(node, interface.module(module), "ImportError", "ModuleNotFoundError")

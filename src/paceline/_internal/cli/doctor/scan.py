@@ -20,7 +20,9 @@ from paceline._internal.core.errors import SettingError
 
 _CONFIGS = frozenset({".yaml", ".yml", ".json"})
 _SCRIPTS = frozenset({".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".pbs", ".mk", "makefile", "dockerfile"})
-_REQUIREMENTS = re.compile(r".*(requirements|constraints).*\.(txt|in)|setup\.(py|cfg)|pyproject\.toml")
+_REQUIREMENTS = re.compile(
+    r".*(requirements|constraints).*\.(txt|in)|setup\.(py|cfg)|pyproject\.toml|environment\.ya?ml"
+)
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
 _LARGEST_CONFIG = 1 << 20  # A larger JSON or YAML file holds data.
 # Parsing is what takes the time, and most files of a large project have nothing to do with Accelerate.
@@ -54,6 +56,7 @@ class Scan:
         return in_order(finding for finding, unless in self._findings if unless not in self._assigned)
 
     def add(self, root: Path) -> None:
+        before = self.files, len(self._findings)
         for path in self._files(root):
             try:
                 self._check(path)
@@ -63,6 +66,9 @@ class Scan:
                 self._unread(path, error.lineno or 1, f"This Python cannot parse it: {error.msg}")
             except (ValueError, RecursionError, MemoryError) as error:
                 self._unread(path, 1, f"It cannot be parsed: {error}")
+        if before == (self.files, len(self._findings)):
+            kinds = "Python file, notebook, config file, shell script or list of requirements"
+            self._unread(root, 1, f"Found no {kinds} here. If this is a wheel or an archive, unpack it first")
 
     def _files(self, root: Path) -> Iterator[Path]:
         if not root.is_dir():
@@ -76,7 +82,8 @@ class Scan:
         name = path.name.lower()
         kind = path.suffix.lower() or name
         is_config = kind in _CONFIGS and path.stat().st_size <= _LARGEST_CONFIG
-        if not (is_config or kind in (".py", ".ipynb", *_SCRIPTS) or _REQUIREMENTS.fullmatch(name)):
+        is_requirements = _lists_requirements(path)
+        if not (is_config or kind in (".py", ".ipynb", *_SCRIPTS) or is_requirements):
             return
         data = path.read_bytes()
         self.files += 1
@@ -88,7 +95,7 @@ class Scan:
             return
         text = data.decode(json.detect_encoding(data), errors="replace")
         found = [*check_config(path, text)] if is_config else []
-        found += check_requirements(path, text) if _REQUIREMENTS.fullmatch(name) else []
+        found += check_requirements(path, text) if is_requirements else []
         if kind in (*_SCRIPTS, ".yaml", ".yml"):
             found += (Finding(path, line, Verdict.FAILS, message) for line, message in check_commands(text))
         self._findings += ((each, None) for each in found)
@@ -121,6 +128,11 @@ class Scan:
 
     def _unread(self, path: Path, line: int, reason: str, cell: int | None = None) -> None:
         self._findings.append((Finding(path, line, Verdict.UNREAD, f"{reason}.", cell), None))
+
+
+def _lists_requirements(path: Path) -> bool:
+    is_in_their_folder = path.parent.name == "requirements" and path.suffix in (".txt", ".in")
+    return is_in_their_folder or bool(_REQUIREMENTS.fullmatch(path.name.lower()))
 
 
 def _is_foreign(folder: Path) -> bool:
