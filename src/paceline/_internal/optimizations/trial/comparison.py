@@ -15,6 +15,9 @@ from paceline._internal.strategies.base import Strategy
 
 _SECONDS_OF_TIMING = 2.0
 _MOST_ROUNDS = 10
+# A slow step is timed once, unless that leaves the verdict to noise.
+_NOISE = 0.08
+_ROUNDS_IF_CLOSE = 3
 LEAST_SPEEDUP = 1.02
 _LEAST_SAVING = 0.05
 _MOST_SLOWDOWN_FOR_MEMORY = 0.97
@@ -87,8 +90,13 @@ class Trials:
     def _measure(self, optimization: Optimization, seconds: float) -> tuple[float, int, int]:
         """The two take turns, so that a busy moment slows both. The slowest rank's best time counts."""
         rounds = min(max(round(_SECONDS_OF_TIMING / 2 / self.largest(seconds)), 1), _MOST_ROUNDS)
-        plain, other = zip(*((self.run(), self.run(optimization)) for _ in range(rounds)), strict=True)
-        plain_time, other_time = (self.largest(min(run.seconds for run in runs)) for runs in (plain, other))
+        plain, other = [], []
+        for done in range(1, max(rounds, _ROUNDS_IF_CLOSE) + 1):
+            plain.append(self.run())
+            other.append(self.run(optimization))
+            plain_time, other_time = (self.largest(min(run.seconds for run in runs)) for runs in (plain, other))
+            if done >= rounds and abs(plain_time / other_time - LEAST_SPEEDUP) > _NOISE:
+                break
         plain_bytes, other_bytes = (int(self.largest(runs[-1].held_bytes or 0)) for runs in (plain, other))
         return plain_time / other_time, plain_bytes, other_bytes
 
