@@ -62,6 +62,7 @@ def test_nothing_loads_before_it_is_needed_and_an_earlier_import_is_extended_too
     lazy = "import paceline, sys; paceline.install(); assert not [m for m in sys.modules if 'transformers' in m]"
     run(sys.executable, "-c", lazy)
     early = (
+        "import sys; sys.modules['peft'] = None\n"  # That module would import PEFT, and with it Accelerate.
         "from transformers.trainer_utils import get_last_checkpoint as newest\n"
         "import paceline, sys; paceline.install()\n"
         "assert hasattr(newest, '__wrapped__') and 'transformers.trainer' not in sys.modules"
