@@ -20,6 +20,7 @@ from tests.support.sharding import VOCABULARY, llama, rank, samples, zero_config
 from tests.support.versions import transformers_is_at_least
 
 MANIFEST = "paceline_manifest.json"
+NO_PROCESS = 2**22 + 1
 STEPS = 5
 # On two processes an epoch has three steps, so the run ends inside its second one.
 SETTINGS = {

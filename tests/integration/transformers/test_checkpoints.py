@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import socket
 import sys
 from pathlib import Path
 from unittest import mock
@@ -20,6 +21,7 @@ from tests.support.harness import Cases, paceline_warnings, run
 from tests.support.sharding import rank
 from tests.support.trainer_runs import (
     MANIFEST,
+    NO_PROCESS,
     STEPS,
     assert_same,
     assert_whole,
@@ -220,6 +222,29 @@ def test_a_disk_in_each_node(folder):
         trainer.add_callback(on("on_step_end", steps.append))
         assert_same(train(trainer, True), reference)
         assert not steps and "_paceline" not in listed("run")
+
+
+@cases.on(2)
+def test_a_crash_between_two_nodes_commits_of_the_first_save(folder):
+    """`get_last_checkpoint` clears the staged files of the node that had not committed."""
+    reference = train(build(folder / "shared", max_steps=2))
+    with as_its_own_machine(folder / str(rank())):
+        train(build("run", max_steps=2))
+        for late in range(2):
+            save_id = json.loads(Path("run/checkpoint-2", MANIFEST).read_text())["id"]
+            scratch = Path(f"run/_paceline/.paceline-scratch-{save_id}")
+            scratch.mkdir(parents=True)
+            (scratch / ".owner").write_text(json.dumps({"host": socket.gethostname(), "pid": NO_PROCESS}))
+            if rank() == late:
+                os.rename("run/checkpoint-2", scratch / "checkpoint-2")
+            with paceline_warnings() as texts:
+                assert_same(train(build("run", max_steps=2), get_last_checkpoint("run")), reference)
+            assert ["starts afresh" in each for each in texts] == [True] * (rank() == 0)
+            assert listed("run") == ["checkpoint-2"]
+        if rank() == 1:  # A disk that has lost a committed checkpoint is no reason to start afresh.
+            shutil.rmtree("run/checkpoint-2")
+        with pytest.raises(CheckpointError, match="on rank 1, it is missing"):
+            build("run").train(True)
 
 
 @cases.on(1)

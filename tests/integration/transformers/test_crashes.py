@@ -32,6 +32,7 @@ from tests.support.harness import Cases, paceline_warnings
 from tests.support.sharding import rank
 from tests.support.trainer_runs import (
     MANIFEST,
+    NO_PROCESS,
     assert_same,
     assert_whole,
     build,
@@ -47,7 +48,6 @@ CHANGES = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", 
 # The save of step 2 deletes that of step 1, and one step is left to take.
 SHORT = {"max_steps": 3, "save_steps": 1, "save_total_limit": 1}
 WAYS = ("True", "asked", "by itself", "own glob")
-NO_PROCESS = 2**22 + 1
 _watchers = []
 
 

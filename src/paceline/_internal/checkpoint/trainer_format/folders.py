@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -102,6 +102,10 @@ class TrainerFolder(LocalFolder):
         """It exists while a subclass of Trainer may be writing into the folder itself."""
         return Scratch.within(self.work, _UNFINISHED + self.name)
 
+    def scratch_of(self, save_id: str) -> Scratch:
+        """Where that save was staged. It goes only after all nodes have committed."""
+        return Scratch.within(self.work, save_id)
+
     def stamps(self) -> Stamps:
         """Something that changes when a file is written."""
         found = {}
@@ -162,15 +166,17 @@ def finish_replacing(run: Path) -> None:
                 os.rename(staged, run / staged.name)
 
 
-def clear_leftovers(run: Path, of_any_process: bool = False) -> None:
+def clear_leftovers(run: Path, of_any_process: bool = False, spared: Iterable[str] = ()) -> None:
     """Remove what a crashed save has left. Several ranks may call at once.
 
     Args:
         of_any_process: The folder is this job's, so even a save whose process is not known to be dead is a leftover.
+        spared: The ids of saves whose scratch folders stay.
     """
     finish_replacing(run)
+    kept = {Scratch.within(run / WORK, save_id) for save_id in spared}
     for scratch in scratches_in(run / WORK):
-        if of_any_process or scratch.is_abandoned():
+        if scratch not in kept and (of_any_process or scratch.is_abandoned()):
             name = scratch.root.name.partition(_UNFINISHED)[2]
             if step_of(name) is not None:
                 TrainerFolder(run / name).remove()

@@ -23,6 +23,7 @@ from paceline._internal.runtime.distributed.group import Group
 
 TRAINER_STATE = "trainer_state.json"
 UNFINISHED = "its save was cut short"
+_MISSING = "it is missing"
 _THREADS = 4
 # Above this, the ranks of a job do not each read a whole checkpoint. They share the work when Trainer resumes.
 _MOST_BYTES_FOR_EACH_RANK = 4 << 30
@@ -53,7 +54,9 @@ def describe_damage(folder: TrainerFolder, fault: str) -> str:
 
 def newest_seen_alone(run: Path, is_one_of_many: bool) -> Search:
     """Needs no other rank. The folders may be those of `save_state` too."""
-    folders.clear_leftovers(run)
+    # A committed save's scratch folder tells the ranks, when they resume, that another node may not have committed.
+    committed = (_look_at(each)[1] for each in folders.checkpoints_in(run) if is_one_of_many)
+    folders.clear_leftovers(run, spared=filter(None, committed))
     present = folders.checkpoints_in(run)
     is_trainers = any((each.path / TRAINER_STATE).is_file() for each in present)
 
@@ -86,6 +89,8 @@ def fault_on_any_rank(folder: TrainerFolder, world: Group) -> str | None:
     faults = run_on_all_ranks(world, _OPERATION, lambda: _fault(folder, share, needs_state=world.rank == 0))
     if UNFINISHED in faults:
         return UNFINISHED
+    if _MISSING in faults and world.any(any(id and folder.scratch_of(id).root.exists() for _, id in sights)):
+        return UNFINISHED  # A crash came between two nodes' commits, and the later node's files are gone.
     for rank, fault in enumerate(faults):
         if fault is not None:
             return fault if len(set(sights)) == 1 else f"on rank {rank}, {fault}"
@@ -162,7 +167,7 @@ def _fault(
     if folder.unfinished.root.exists():
         return UNFINISHED
     if not folder.path.is_dir():
-        return "it is missing"
+        return _MISSING
     try:
         manifest = folder.manifest()
     except DamagedCheckpointError:
