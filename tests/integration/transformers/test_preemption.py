@@ -1,6 +1,9 @@
 """Trainer under `--checkpoint_every` and `--max_restarts`."""
 
+import contextlib
 import errno
+import importlib
+import io
 import os
 import signal
 import threading
@@ -9,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.trainer_utils import get_last_checkpoint
 
 from paceline import CheckpointError
@@ -149,6 +153,30 @@ def test_the_best_model_and_the_limit_see_finished_folders(folder):
     assert trainer.state.best_model_checkpoint == unbroken.state.best_model_checkpoint.replace("unbroken", "run")
 
 
+@cases.on(1)
+def test_an_extra_checkpoint_never_becomes_the_best(folder):
+    """The best evaluation is at a step that Trainer does not save."""
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 2, "max_steps": 4, **BEST}
+    reference = train(build(folder / "unbroken", **options))
+    with launched_with(checkpoint_every=1):
+        assert_same(train(build(folder / "periodic", **options)), reference)
+    with launched_with(max_restarts=1):
+        assert stopped(build(folder / "signalled", callbacks=[signalling("on_step_end", 1)], **options)) == 1
+    with launched_with(max_restarts=1):
+        assert_same(train(build(folder / "signalled", **options)), reference)
+
+
+@cases.on(1)
+def test_no_reporting_callback_makes_a_save_block(folder):
+    trainer = build(folder, report_to="tensorboard", disable_tqdm=False, callbacks=[EarlyStoppingCallback()])
+    # Most of the trackers are not installed, so they cannot be constructed.
+    trainer.callback_handler.callbacks += [object.__new__(each) for each in INTEGRATION_TO_CALLBACK.values()]
+    saver = importlib.import_module("paceline._internal.integrations.transformers.saver").Saver(trainer)
+    assert not saver._needs_the_folder()
+    trainer.add_callback(on("on_save", print))
+    assert saver._needs_the_folder()
+
+
 @cases.on(2)
 def test_on_save_sees_a_finished_folder(folder):
     """transformers' own trackers hear of a save later. Any other callback, even on one rank, makes the save block."""
@@ -236,6 +264,19 @@ def test_early_stopping_survives_a_restart(folder):
         with launched_with(max_restarts=1):
             assert_same(train(trainer := run("run")), reference)
         assert trainer.state.global_step == 3
+
+
+@cases.on(1)
+def test_a_restart_does_not_evaluate_on_start_again(folder):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True, "max_steps": 2}
+    train(unbroken := build(folder / "unbroken", **options))
+    with launched_with(max_restarts=1):
+        assert stopped(build(folder / "run", callbacks=[signalling("on_step_end", 1)], **options)) == 1
+    for is_finished in (False, True):
+        with launched_with(max_restarts=1), contextlib.redirect_stderr(io.StringIO()) as output:
+            train(trainer := build(folder / "run", **options))
+        assert evaluations(trainer) == evaluations(unbroken) and trainer.args.eval_on_start
+        assert ("A new run needs a new output_dir" in output.getvalue()) == is_finished
 
 
 @pytest.mark.slow

@@ -60,6 +60,9 @@ def _train(
         checkpoint = choose_checkpoint(saver, resume_from_checkpoint, by_itself)
         if checkpoint and checkpoint is not True:
             stack.enter_context(_added(trainer, Resumed(saver, checkpoint, by_itself, ignore_keys_for_eval, stack)))
+            if by_itself and os.path.dirname(os.path.abspath(checkpoint)) == run:
+                # The run has had that evaluation, and another would count towards early stopping.
+                stack.enter_context(replaced(trainer.args, "eval_on_start", False))
         if by_itself:
             saver.in_background = every is not None
             stack.enter_context(replaced(trainer.args, "save_only_model", False))

@@ -130,6 +130,8 @@ class Resumed(TrainerCallback):  # type: ignore[misc]
         if self._is_finished or state.global_step >= state.max_steps or (self._by_itself and has_stopped):
             # Trainer looks whether it is done only after a step, so it would take one too many.
             self._is_finished = True
+            if self._by_itself and self._saver.world.rank == 0:
+                print("That run has finished, so no step is taken. A new run needs a new output_dir.", file=sys.stderr)
             self._stack.enter_context(replaced(trainer, "get_batch_samples", lambda *_, **__: ([], None)))
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

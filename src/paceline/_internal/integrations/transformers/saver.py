@@ -46,6 +46,7 @@ class _Save:
         run_dir: The folder above it, spelt as Trainer spells it.
         group: The ranks, if they write in the background.
         amends: This rank keeps the manifest in step with what the script writes afterwards.
+        best_before: Trainer's best checkpoint when the save began.
     """
 
     folder: TrainerFolder
@@ -53,6 +54,7 @@ class _Save:
     record: Record
     group: Group | None
     amends: bool
+    best_before: str | None = None
     stamps: Stamps = field(default_factory=dict)
     scratch: str | None = None
     rotations: list[Callable[[], Any]] = field(default_factory=list)
@@ -168,14 +170,20 @@ class Saver:
         return save.rotations.append(partial(rotate, *args, **{key: _in_place(save, kwargs[key]) for key in kwargs}))
 
     def name_best(self) -> None:
-        """Trainer has looked for the best checkpoint beside the staged one."""
+        """Trainer has looked for the best checkpoint beside the staged one.
+
+        An extra checkpoint is never the best, or the moment of a signal would decide the final weights.
+        """
         state, save = self.trainer.state, self._current
         if save is None or save.scratch is None:
+            return
+        if save.record.is_extra:
+            state.best_model_checkpoint = save.best_before
             return
         state.best_model_checkpoint = _in_place(save, state.best_model_checkpoint)
         if step := getattr(state, "best_global_step", None):
             best = os.path.join(save.run_dir, f"checkpoint-{step}")
-            if step == state.global_step or os.path.isdir(best):
+            if step == state.global_step or (os.path.isdir(best) and not Record.of(Path(best)).is_extra):
                 state.best_model_checkpoint = best
 
     def _save(self, save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -186,6 +194,7 @@ class Saver:
         folder = TrainerFolder(Path(run_dir, f"checkpoint-{trainer.state.global_step}"))
         blocks = not self.in_background or self.world.any(self._needs_the_folder())
         save = _Save(folder, run_dir, self.record, None if blocks else background_group(self.world), False)
+        save.best_before = trainer.state.best_model_checkpoint
         while self.damaged:
             run_on_all_ranks(self.world, _OPERATION, self.damaged.pop().set_aside)
         if self._overrides:
