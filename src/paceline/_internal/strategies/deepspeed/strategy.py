@@ -155,6 +155,9 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         self._has_engines = True
         if optimizer is not None:
             broadcast_replicated(model.buffers(), self.process.world)  # The engine shares the weights only.
+            if len(optimizer.param_groups) < len(empty_groups):
+                for stale in _schedulers_of(optimizer):
+                    _drop_empty_groups(stale, empty_groups)
             if has_history and engine.optimizer is not optimizer:
                 warn(
                     "DeepSpeed flattens the weights, so the state that this optimizer had before prepare() is not "
@@ -330,6 +333,12 @@ def _reached_by(loss: torch.Tensor, trainings: list[_Training]) -> list[_Trainin
             leaves.add(getattr(node, "variable", None))
             waiting += [following for following, _ in node.next_functions]
     return [each for each in trainings if not leaves.isdisjoint(each.parameters)]
+
+
+def _schedulers_of(optimizer: Any) -> list[Any]:
+    """transformers 4 never prepares its scheduler, and an optimizer keeps no reference to one."""
+    schedulers = (each for each in gc.get_objects() if issubclass(type(each), torch.optim.lr_scheduler.LRScheduler))
+    return [each for each in schedulers if vars(each).get("optimizer") is optimizer]
 
 
 def _drop_empty_groups(scheduler: Any, is_empty: list[bool]) -> None:
