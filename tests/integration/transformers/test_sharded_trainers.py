@@ -177,19 +177,15 @@ def test_trainer_with_split_layers_and_sequences(folder):
     reference, shared = finish(build(folder / "reference", {})), {"gradient_accumulation_steps": 4}
     split = shared | fsdp() | {"parallelism_config": ParallelismConfig(cp_size=2)}
     assert_close(finish(build(folder / "cp", split)), reference)
-    if not transformers_is_at_least("5"):  # It would multiply the loss by tp_size, on Accelerate too.
-        shared["average_tokens_across_devices"] = False
+    if not transformers_is_at_least("5"):
+        pytest.skip("cp_size has passed. With tp_size, transformers 4.57's Trainer multiplies the loss by that size.")
     split = shared | fsdp() | {"parallelism_config": ParallelismConfig(tp_size=2)}
     assert_close(finish(build(folder / "tp", split)), reference)
     llama().save_pretrained(folder / "whole")
     wait_for_everyone()
-    if transformers_is_at_least("5"):
-        from transformers.distributed import DistributedConfig
+    from transformers.distributed import DistributedConfig
 
-        split = {"distributed_config": DistributedConfig(tp_size=2)}
-    else:
-        split = {"tp_plan": "auto"}
-    model = LlamaForCausalLM.from_pretrained(folder / "whole", **split)
+    model = LlamaForCausalLM.from_pretrained(folder / "whole", distributed_config=DistributedConfig(tp_size=2))
     assert_close(finish(build(folder / "loaded split", shared | {"save_strategy": "no"}, model=model)), reference)
 
 
