@@ -35,7 +35,7 @@ def compiling(backend="aot_eager"):
         mock.patch.object(program, "BACKEND", backend),
         mock.patch.object(program, "_keep_cache_between_runs"),  # Tests stay out of the home folder.
         mock.patch.object(compiler, "compile_graph", compile_graph),
-        mock.patch.multiple(comparison, LEAST_SPEEDUP=0, _SECONDS_OF_TIMING=0),
+        mock.patch.multiple(comparison, LEAST_SPEEDUP=0, _SECONDS_OF_TIMING=0, _ROUNDS_IF_CLOSE=1),
     ):
         yield runs
 

@@ -206,3 +206,11 @@ def test_cuda_graphs_take_one_pass_of_the_first_shapes_at_a_time():
     ):
         assert assert_trains_as_plain(with_dropout(), batches, two_passes, names)["kept"]
     assert new_step.call_count == 4 + 2 and runs == [2 * (2 + 2 + 4), 2 * (4 + 2)]
+
+
+@cases.on(1)
+def test_compiled_blocks_are_recomputed_under_a_memory_budget():
+    with compiling() as runs, mock.patch.dict("os.environ", PACELINE_MEMORY_BUDGET="1KB"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Nothing fits, so every block is recomputed.
+        decision = assert_trains_as_plain(with_dropout(3), token_batches(lengths=LENGTHS))
+    assert decision["kept"] and sum(runs) == 2 * 3 * (2 + 3)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from paceline._internal.core.torch_private.compiler import has_saved_tensor_hooks, is_in_backward
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 
@@ -31,5 +32,4 @@ class OperatorWatch(TorchDispatchMode):
 
 def saving_is_redirected() -> bool:
     """Whether a checkpoint or an offloading context is open, or a backward pass is running a checkpoint again."""
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    return has_hooks or torch._C._current_graph_task_id() != -1
+    return has_saved_tensor_hooks() or is_in_backward()
