@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from paceline._internal.core.transformers_private.checkpointing import around_checkpointed_part, checkpoints_itself
 from tests.support.llama import llama, tokens
+
+GradientCheckpointingLayer = pytest.importorskip("transformers.modeling_layers").GradientCheckpointingLayer
 
 
 @pytest.mark.skipif("__call__" in vars(GradientCheckpointingLayer), reason="this version checkpoints from outside")
