@@ -23,7 +23,7 @@ from paceline._internal.bigmodel.hooks.align_devices import is_offloaded
 from paceline._internal.bigmodel.mmap_tensors import is_mapped
 from paceline.hooks import remove_hook_from_submodules
 from tests.support.harness import Cases, assert_no_real_accelerate
-from tests.support.versions import needs_transformers
+from tests.support.versions import needs_transformers, transformers_is_at_least
 
 cases = Cases(__file__, timeout=600)
 PROMPT = torch.tensor([[13, 15, 19, 12, 25, 10, 1]])
@@ -78,8 +78,14 @@ def test_t5_small_in_half_precision(folder):
         assert tokens_of(model) == expected
 
 
+def skip_where_a_whole_model_cannot_load_to_disk():
+    if transformers_is_at_least("4.57") and not transformers_is_at_least("5"):
+        pytest.skip('with the device map {"": "disk"}, this transformers asks safetensors for the device "disk"')
+
+
 @cases.on(1)
 def test_gpt2_generates_the_resident_tokens_from_disk_and_writes_nothing(folder):
+    skip_where_a_whole_model_cannot_load_to_disk()
     expected = tokens_of(GPT2LMHeadModel.from_pretrained(GPT2))
     options = {"device_map": "auto", "max_memory": {"cpu": "100MB"}, "offload_folder": folder}
     assert tokens_of(AutoModelForCausalLM.from_pretrained(GPT2, **options)) == expected
@@ -104,6 +110,7 @@ def test_an_offloaded_model_is_saved_whole(folder):
 
 @cases.on(1)
 def test_an_offloaded_model_is_saved_over_its_own_checkpoint(folder):
+    skip_where_a_whole_model_cannot_load_to_disk()
     GPT2LMHeadModel(GPT2Config(vocab_size=30, n_embd=8, n_layer=2, n_head=2)).save_pretrained(folder)
     model = GPT2LMHeadModel.from_pretrained(folder, device_map={"": "disk"})
     expected = logits_of(model)

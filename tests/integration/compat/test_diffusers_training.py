@@ -3,11 +3,13 @@
 import contextlib
 import sys
 
+import diffusers
 import pytest
 import torch
 from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
 from diffusers.optimization import get_scheduler
 from diffusers.training_utils import EMAModel
+from packaging.version import Version
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import CLIPTextConfig, CLIPTextModel
 
@@ -83,6 +85,8 @@ def train(folder, resume=None):
     if resume is not None:
         accelerator.load_state(str(resume))
         step = int(resume.name.removeprefix("checkpoint-"))
+        if Version(diffusers.__version__) < Version("0.32"):  # Its `from_pretrained` drops the average's count.
+            average.optimization_step = step
         note()
     for _ in range(step // STEPS_PER_EPOCH, EPOCHS):
         for picture, caption in loader:

@@ -24,7 +24,10 @@ from tests.support.versions import transformers_is_at_least
 
 cases = Cases(__file__)
 # One step on all the samples, so that their order does not matter.
-ONE_STEP = SETTINGS | {"max_steps": 1, "gradient_accumulation_steps": 4, "save_strategy": "no"}
+# Before 4.49, Trainer divides the loss once more by the batches that it accumulates under DeepSpeed.
+BATCH = 1 if transformers_is_at_least("4.49") else 4
+SIZES = {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": 4 // BATCH}
+ONE_STEP = SETTINGS | SIZES | {"max_steps": 1, "save_strategy": "no"}
 
 
 def saved(folder):
@@ -83,12 +86,12 @@ def test_dpo_loads_its_model_and_its_reference_model_sharded(folder):
 
 @cases.on(2)
 def test_auto_find_batch_size_under_zero(folder):
-    def run_out_above_one(model, args, inputs):
-        if len(inputs["input_ids"]) > 1 and rank() == 1:
+    def run_out_if_larger(model, args, inputs):
+        if len(inputs["input_ids"]) > BATCH and rank() == 1:
             torch.empty(2**60, dtype=torch.uint8)
 
     reset()
     reference, model = plain(), llama()
-    model.register_forward_pre_hook(run_out_above_one, with_kwargs=True)
-    options = {"per_device_train_batch_size": 2, "auto_find_batch_size": True}
+    model.register_forward_pre_hook(run_out_if_larger, with_kwargs=True)
+    options = {"per_device_train_batch_size": BATCH + 1, "auto_find_batch_size": True}
     train_like_plain_pytorch(reference, model=model, args=TrainingArguments(folder, **ONE_STEP | zero(2) | options))

@@ -34,7 +34,7 @@ def run_recomputed(
 ) -> Any:
     """Call `forward`, which is the block's. With `offloads`, its inputs wait for the backward pass on the CPU."""
     args, kwargs = arguments
-    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
     tensors = {key: each for key, each in given.items() if isinstance(each, Tensor)}
     # Masks and positions are shared by all blocks, so it would gain nothing to offload them.
     saved = [key for key, each in tensors.items() if each.requires_grad]

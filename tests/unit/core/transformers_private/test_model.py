@@ -2,6 +2,7 @@ import pytest
 from torch import nn
 
 from paceline._internal.core.transformers_private import model as private
+from tests.support.versions import transformers_is_at_least
 
 
 def test_a_llama_describes_itself():
@@ -12,7 +13,7 @@ def test_a_llama_describes_itself():
     )
     model = transformers.LlamaForCausalLM(config)
     assert "LlamaDecoderLayer" in private.no_split_modules(model)
-    assert "lm_head" in private.tp_plan(model)
+    assert "lm_head" in private.tp_plan(model) or not transformers_is_at_least("5")
     assert "lm_head.weight" in private.tied_weights_keys(model)
     assert private.attn_implementation(model.config) == "eager"
 

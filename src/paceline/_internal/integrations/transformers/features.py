@@ -43,6 +43,7 @@ FEATURES = (
     Feature("checkpoints", "Saving checkpoints that survive a crash, and restarting from them"),
     Feature("reference_models", "Sharding TRL's reference models with FSDP", "trl.models.utils"),
     Feature("oldest_release", "Mending the accumulation and the resuming of transformers 4.46"),
+    Feature("second_training", "Refusing a second train() on a used DeepSpeed engine"),
     Feature("global_batch", "Training with a global batch size"),
     Feature("context_parallel", "Joining the evaluation loss of a split sequence"),
     Feature("optimize", "Recording the decisions of optimize in checkpoints"),

@@ -35,7 +35,7 @@ class Scale(NamedTuple):
     length: float = 1.0
 
     def factors(self) -> NDArray[np.float64]:
-        return np.array([1.0, max(self.size, 1.0), self.size, self.size * max(self.length, 1.0)]) * _MARGIN
+        return np.multiply([1.0, max(self.size, 1.0), self.size, self.size * max(self.length, 1.0)], _MARGIN)
 
 
 class Call(NamedTuple):

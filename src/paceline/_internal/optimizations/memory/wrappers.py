@@ -81,7 +81,7 @@ class Switch:
 
 
 def _shapes(arguments: Arguments) -> dict[Any, torch.Size]:
-    given: dict[int | str, Any] = {**dict(enumerate(arguments[0])), **arguments[1]}
+    given: dict[int | str, Any] = dict([*enumerate(arguments[0]), *arguments[1].items()])
     found = {(key, index): each for key, value in given.items() for index, each in enumerate(tensors_in(value))}
     shapes = {key: each.shape for key, each in found.items() if not each.is_nested and each.ndim and each.numel()}
     # A list of tensors may grow in number, and not in size.
