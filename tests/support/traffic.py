@@ -25,9 +25,11 @@ def wide_model():
 
 
 def gradients_and_traffic(accelerator):
-    """Of one backward pass."""
+    """Of the second backward pass. After the first, DDP also sends the order of its buckets."""
     model = accelerator.prepare(wide_model())
     inputs = torch.randn(16, 128, generator=torch.Generator().manual_seed(accelerator.process_index))
+    accelerator.backward(model(inputs).square().mean())
+    model.zero_grad()
     loss = model(inputs).square().mean()
     traffic = traffic_of(lambda: accelerator.backward(loss))
     gradients = [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]

@@ -78,7 +78,6 @@ def test_bad_options_are_refused_with_the_choices(options, message):
         (["--fp8_backend", "te", "--fp8_opt_level", "O1"], "{}", "It is an option of MSAMP"),
         ([], "{recipe_name: nope}", "one of tensorwise, rowwise"),
         ([], "{optimization_level: O3}", "one of O1, O2"),
-        ([], "{nope: 1}", "recipe_name"),
         ([], "{config: {nope: 1}}", "pad_inner_dim"),
     ],
 )
@@ -89,6 +88,13 @@ def test_the_launcher_refuses_before_any_process_starts(tmp_path, flags, file, m
     result = paceline(*command, check=False)
     assert result.returncode and message in result.stderr
     assert "started" not in result.stdout and "Traceback" not in result.stderr
+
+
+def test_an_unknown_key_of_the_section_is_named_and_passed_over(tmp_path):
+    (tmp_path / "config.yaml").write_text("mixed_precision: fp8\nfp8_config: {nope: 1}\n")
+    (tmp_path / "train.py").write_text("print('started')")
+    result = paceline("launch", "--cpu", "--config_file", tmp_path / "config.yaml", tmp_path / "train.py")
+    assert "started" in result.stdout and "nope" in result.stderr and "recipe_name" in result.stderr
 
 
 def test_accelerates_config_file_reaches_the_recipe_and_code_wins(launched):

@@ -180,6 +180,7 @@ def test_an_optimizer_that_stepped_on_some_processes_only_is_refused():
 def test_a_model_prepared_outside_keeps_equal_replicas_after_a_step_on_some_processes_only():
     accelerator = Accelerator()
     model = accelerator.prepare(mlp())
+    hooks = dict(model._forward_pre_hooks)
 
     @find_executable_batch_size(starting_batch_size=2)
     def step(batch_size):
@@ -192,7 +193,7 @@ def test_a_model_prepared_outside_keeps_equal_replicas_after_a_step_on_some_proc
         return accelerator.gather(weights_of(model)[None])
 
     first, second = step()
-    assert torch.equal(first, second) and not model._forward_pre_hooks
+    assert torch.equal(first, second) and model._forward_pre_hooks == hooks
 
 
 def train_past_the_votes(batch_size, accelerator, fail):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
+import functools
 from typing import Any
 
 import torch
@@ -15,19 +15,16 @@ from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.parameter_list import ParameterList
 from paceline._internal.strategies.sharded_base import broadcast_replicated
 
-_followers: weakref.WeakKeyDictionary[nn.Module, _Follower] = weakref.WeakKeyDictionary()
-
 
 def follow_changes(model: nn.Module, whole: list[str], world: Group) -> None:
     """`whole` names the weights that are not sharded. New parameters are added to it."""
-    _followers[model] = _Follower(model, whole, world)
-    model.register_forward_pre_hook(_before_forward, prepend=True)
+    # The hook holds the follower. A table by model would keep every model alive, since its layers refer back to it.
+    model.register_forward_pre_hook(functools.partial(_before_forward, _Follower(model, whole, world)), prepend=True)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_forward(model: nn.Module, inputs: Any) -> None:
-    if (follower := _followers.get(model)) is not None:
-        follower.before_forward(model)
+def _before_forward(follower: _Follower, model: nn.Module, inputs: Any) -> None:
+    follower.before_forward(model)
 
 
 class _Follower:
