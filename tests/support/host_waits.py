@@ -43,7 +43,9 @@ class _FollowValues(TorchDispatchMode):
         if any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # A subclass comes back here with its local tensors.
         result = function(*args, **kwargs or {})
-        if any(each in self.storages for each in _storages([args, kwargs])):
+        # A copy that does not block is the way to bring a value to the host without a wait.
+        is_download = function is torch.ops.aten._to_copy.default and (kwargs or {}).get("non_blocking")
+        if not is_download and any(each in self.storages for each in _storages([args, kwargs])):
             if _NEED_VALUES & set(function.tags) and function is not torch.ops.aten.index.Tensor:
                 raise RuntimeError(f"called a synchronizing operation: {function}")
             given = dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | (kwargs or {})

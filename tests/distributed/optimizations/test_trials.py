@@ -190,6 +190,25 @@ def test_under_each_strategy():
             torch.testing.assert_close(dict(state), dict(plain.state_dict()), check_device=False, msg=name)
 
 
+@cases.on(2)
+def test_a_loss_in_the_script_behind_ddps_search_for_unused_weights():
+    def loss_of(model, batch):
+        outputs = model(**batch)
+        return outputs["loss"] + nn.functional.cross_entropy(outputs["logits"].transpose(1, 2), batch["input_ids"])
+
+    for option in "find_unused_parameters", "static_graph":
+        torch.manual_seed(0)
+        plain = copy.deepcopy(model := HandWritten())
+        handler = DistributedDataParallelKwargs(**{option: True})
+        accelerator = Accelerator(optimize="chunked_loss", kwargs_handlers=[handler])
+        rank = accelerator.process_index
+        parts = ({key: each.chunk(2)[rank] for key, each in batch.items()} for batch in token_batches())
+        train(model, parts, loss_of, accelerator)
+        train(plain, token_batches(), loss_of, device=accelerator.device)
+        assert "and their gradients are never built" in decisions(accelerator)["chunked_loss"]["reason"]
+        assert_same_weights(model, plain)
+
+
 class Convolutional(nn.Module):
     def __init__(self, flatten):
         super().__init__()

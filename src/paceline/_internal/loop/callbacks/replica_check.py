@@ -63,7 +63,7 @@ class _Checksums:
         self.tolerances = [_TOLERANCES.get(each.dtype, _TOLERANCE) for each in weights.values()]
         device = next(iter(weights.values())).device
         sums = torch.stack([each for weight in weights.values() for each in _sum_and_norm(weight)])
-        self._sums = sums.view(-1, 2).to("cpu", non_blocking=True)
+        self._sums = sums.view(-1, 2).to("cpu", non_blocking=True, copy=True)
         self._copied: Any = None if sums.is_cpu else device_module(device).current_stream(device).record_event()
 
     def is_ready(self) -> bool:

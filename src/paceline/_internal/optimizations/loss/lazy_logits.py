@@ -26,6 +26,8 @@ _NEED_STORAGE = frozenset({*_EXPORTS, *_MEMORY, _CUDA_INTERFACE, Tensor.__repr__
 _SEE_THE_GRADIENT = frozenset({Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad})
 # ZeRO 3 puts this after every module, to gather its weights when the backward pass gets there. It changes nothing.
 _ZERO_GATHERS = "PreBackwardFunctionForModuleBackward"
+# DDP copies its outputs through this when it looks for unused weights. It passes their gradients on as they are.
+_DDP_COPIES = "DDPSinkBackward"
 
 
 @dataclass(eq=False)
@@ -60,6 +62,7 @@ class LazyLogits(Tensor):
     Attributes:
         steps: The operations from the layer's result to this tensor.
         viewed: The tensor that this one is a view of, if it is one.
+        copied: The input of the latest copy that was made with gradients off, as inside an `autograd.Function`.
     """
 
     source: Source
@@ -67,6 +70,7 @@ class LazyLogits(Tensor):
     steps: tuple[Operation, ...]
     viewed: LazyLogits | None
     value: Tensor | None
+    copied: LazyLogits | None = None
 
     @staticmethod
     def of(source: Source, plan: Layout, steps: tuple[Operation, ...], viewed: LazyLogits | None) -> LazyLogits:
@@ -115,7 +119,10 @@ class LazyLogits(Tensor):
             if func is torch.ops.aten.detach.default:  # Autograd saves tensors with this, and insists on the class.
                 return LazyLogits.of(first.source, first.plan.with_meta_of(first), (*first.steps, step), first)
             if is_unbuilt(first) and (plan := deferred(first.plan, step, len(first.source.hidden), first.device)):
-                return LazyLogits.of(first.source, plan, (*first.steps, step), first if func.is_view else None)
+                lazy = LazyLogits.of(first.source, plan, (*first.steps, step), first if func.is_view else None)
+                is_hidden_copy = func is torch.ops.aten.clone.default and not torch.is_grad_enabled()
+                lazy.copied = first if is_hidden_copy else first.copied
+                return lazy
         built: dict[int, LazyLogits] = {}
 
         def build(lazy: LazyLogits) -> Tensor:
@@ -145,13 +152,15 @@ def lazy_linear(source: Source, leading_shape: torch.Size) -> Tensor:
     return logits
 
 
-def has_plain_history(logits: Tensor) -> bool:
+def has_plain_history(logits: LazyLogits) -> bool:
     """Whether only torch's own operations lie between the layer and these logits, with no `detach`."""
     node = logits.grad_fn
     while node is not None and (not private.is_python_node(node) or type(node).__name__ == _ZERO_GATHERS):
         if type(node).__name__ == _ZERO_GATHERS:  # It would make zeros for the gradient that it does not get.
             cast(Any, node).set_materialize_grads(False)
         node = node.next_functions[0][0] if node.next_functions else None
+    if node is not None and type(node).__name__.endswith(_DDP_COPIES) and (inner := logits.copied) is not None:
+        return any(each is inner.grad_fn for each, _ in node.next_functions) and has_plain_history(inner)
     return getattr(node, "is_output_layer", False)
 
 
