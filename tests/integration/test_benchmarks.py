@@ -16,6 +16,8 @@ from benchmarks.suite.sides import Job, Turn
 from benchmarks.suite.worker import work
 from tests.support.harness import ROOT, Cases, run
 
+pytestmark = pytest.mark.slow
+
 cases = Cases(__file__)
 # The others run the same functions, with a flag of the launcher.
 SHRUNK = {name: each for name, each in catalogue.for_gpus(True, False).items() if not name.endswith("_optimize")}

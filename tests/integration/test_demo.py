@@ -3,9 +3,12 @@
 import re
 from pydoc_data.topics import topics
 
+import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.harness import ROOT, paceline
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_pretrained_model_improves_on_two_processes_and_loads_again(tmp_path):

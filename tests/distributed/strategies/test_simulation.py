@@ -5,6 +5,8 @@ import pytest
 from benchmarks.sharding_simulation import LAYOUTS, predict, prepare
 from tests.support.harness import Cases
 
+pytestmark = pytest.mark.slow
+
 cases = Cases(__file__)
 
 

@@ -16,6 +16,8 @@ from transformers import CLIPTextConfig, CLIPTextModel
 from tests.support.harness import Cases
 from tests.support.toys import weights_of
 
+pytestmark = pytest.mark.slow
+
 cases = Cases(__file__)
 STEPS_PER_EPOCH, EPOCHS, WIDTH = 2, 2, 8
 

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.harness import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 OUTSIDE = {"PYTHONPATH": ""}
 FOUR_LINES = """
     import torch, paceline

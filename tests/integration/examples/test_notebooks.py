@@ -5,11 +5,14 @@ import re
 import sys
 
 import nbformat
+import pytest
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 
 from tests.integration.examples.support import EXAMPLES, write_language_model, write_reviews
+
+pytestmark = pytest.mark.slow
 
 
 class ThisPython(AsyncKernelManager):

@@ -11,6 +11,8 @@ from transformers import Trainer
 from tests.support.harness import Cases, paceline_warnings
 from tests.support.trainers import assert_same, build, encoder, global_batch_size, language_model, outcome, sequences
 
+pytestmark = pytest.mark.slow
+
 cases = Cases(__file__)
 
 

@@ -7,6 +7,7 @@ import os
 from unittest import mock
 
 import deepspeed  # noqa: F401
+import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
@@ -22,6 +23,8 @@ from tests.support.harness import Cases, paceline_warnings
 from tests.support.optimizing import decisions
 from tests.support.sharding import STRATEGIES, llama
 from tests.support.versions import forget_training_arguments
+
+pytestmark = pytest.mark.slow
 
 # bitsandbytes would look for a kernel on the Hub.
 cases = Cases(__file__, env={"HF_HUB_OFFLINE": "1"})

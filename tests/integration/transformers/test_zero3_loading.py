@@ -32,6 +32,9 @@ ONE_STEP = SETTINGS | SIZES | {"max_steps": 1, "save_strategy": "no"}
 
 def saved(folder):
     llama().save_pretrained(folder / f"model{rank()}")
+    if torch.distributed.is_initialized():  # transformers 5 then saves on rank 0 only.
+        torch.distributed.barrier()
+        return str(folder / "model0")
     return str(folder / f"model{rank()}")
 
 
