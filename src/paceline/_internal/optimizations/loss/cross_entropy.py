@@ -14,7 +14,7 @@ from torch.nn import functional
 from paceline._internal.core.torch_private.autograd import retains_graph
 from paceline._internal.optimizations.loss.deferred import Operation
 
-_LEAST_CHUNK_ELEMENTS = 1 << 23
+_LEAST_CHUNK_ELEMENTS = 1 << 24
 
 
 class Layer(NamedTuple):
@@ -62,7 +62,7 @@ class Problem:
 def rows_per_chunk(rows: int, weight: Tensor) -> int:
     """Each chunk goes over the whole weight and its gradient, so it should not be much smaller than they are."""
     classes, width = weight.shape
-    return min(max(width // 4, _LEAST_CHUNK_ELEMENTS // classes, 1), max(-(-rows // 4), 16))
+    return min(max(width // 2, _LEAST_CHUNK_ELEMENTS // classes, 1), max(-(-rows // 4), 16))
 
 
 @contextlib.contextmanager
