@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,15 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import Version
 
 from paceline._internal.compat.version import reported_version
-
-COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">=": operator.ge,
-    ">": operator.gt,
-}
+from paceline._internal.core.packages import STR_OPERATION_TO_FUNC
 
 
 def advice() -> str:
@@ -45,7 +36,7 @@ def _version_of(distribution: str) -> str:
 def _compare(library_or_version: str | Version, operation: str, requirement_version: str) -> bool:
     is_name = isinstance(library_or_version, str)
     found = Version(_version_of(str(library_or_version))) if is_name else library_or_version
-    return COMPARISONS[operation](found, Version(requirement_version))
+    return bool(STR_OPERATION_TO_FUNC[operation](found, Version(requirement_version)))
 
 
 # The functions of the standard library, setuptools, Accelerate, transformers and diffusers that read the version.
