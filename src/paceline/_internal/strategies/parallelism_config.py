@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _SUGGESTIONS = 4
+_SIZED = (*AXES, "ep")
 
 
 def _setting(name: str) -> Setting[Any]:
@@ -111,7 +112,8 @@ class DeepSpeedSequenceParallelConfig:
 class ParallelismConfig:
     """How many ranks each kind of parallelism gets.
 
-    The sizes must multiply to the number of processes. Those left out come from the launcher, or are 1.
+    The sizes other than `ep_size` must multiply to the number of processes. Those left out come from the launcher, or
+    are 1.
 
     Args:
         dp_replicate_size: Copies of the model, each with its own data.
@@ -124,6 +126,8 @@ class ParallelismConfig:
         tp_handler: Options of tensor parallelism.
         cp_handler: Options of context parallelism.
         sp_handler: Options of sequence parallelism.
+        ep_size: How many of the ranks that shard the weights share out the experts of a mixture. It adds no ranks.
+        pp_size: Ranks that each hold some of the model's layers, as the stages of a pipeline.
 
     Example:
         ```python
@@ -144,11 +148,16 @@ class ParallelismConfig:
     tp_handler: TorchTensorParallelConfig | None = None
     cp_handler: TorchContextParallelConfig | None = None
     sp_handler: DeepSpeedSequenceParallelConfig | None = None
+    ep_size: int = None  # type: ignore[assignment]
+    pp_size: int = None  # type: ignore[assignment]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"ep_size": 1, "pp_size": 1} | state)  # The first release's pickles have neither.
 
     def __post_init__(self) -> None:
-        given = {axis: _setting(f"{axis}_size").resolve(getattr(self, f"{axis}_size")) for axis in AXES}
+        given = {axis: _setting(f"{axis}_size").resolve(getattr(self, f"{axis}_size")) for axis in _SIZED}
         self._sources = {axis: (each.value, each.source) for axis, each in given.items()}
-        _resolve_fields(self, *(f"{axis}_size" for axis in AXES), "cp_backend", "sp_backend")
+        _resolve_fields(self, *(f"{axis}_size" for axis in _SIZED), "cp_backend", "sp_backend")
         if self.cp_enabled and self.sp_enabled:
             raise SettingError("cp_size and sp_size are two ways to split sequences. Keep one of them.")
         self.tp_handler = self.tp_handler or (TorchTensorParallelConfig() if self.tp_enabled else None)
@@ -180,6 +189,14 @@ class ParallelismConfig:
         return self.sp_size > 1
 
     @property
+    def ep_enabled(self) -> bool:
+        return self.ep_size > 1
+
+    @property
+    def pp_enabled(self) -> bool:
+        return self.pp_size > 1
+
+    @property
     def needs_fsdp(self) -> bool:
         """Whether FSDP averages the gradients. DDP cannot do that for split layers."""
         return self.dp_shard_enabled or self.cp_enabled or (self.tp_enabled and self.dp_replicate_enabled)
@@ -194,7 +211,7 @@ class ParallelismConfig:
 
     @property
     def non_data_parallel_size(self) -> int:
-        return self.tp_size * self.cp_size * self.sp_size
+        return self.tp_size * self.cp_size * self.sp_size * self.pp_size
 
     @property
     def dp_dim_names(self) -> list[str]:
@@ -202,7 +219,7 @@ class ParallelismConfig:
 
     @property
     def non_dp_dim_names(self) -> list[str]:
-        return self._active("tp", "cp", "sp")
+        return self._active("tp", "cp", "sp", "pp")
 
     @property
     def dp_shard_cp_dim_names(self) -> list[str]:
@@ -261,6 +278,12 @@ class ParallelismConfig:
         Args:
             processes: The number of processes in the job.
         """
+        if (self.dp_shard_size * self.cp_size) % self.ep_size:
+            raise SettingError(
+                f"ep_size={self.ep_size} spreads the experts over the ranks that shard the weights, so it must divide "
+                f"dp_shard_size x cp_size, which is {self.dp_shard_size * self.cp_size}. Set dp_shard_size to "
+                f"{self.ep_size} or a multiple of it."
+            )
         if self.total_size == processes:
             return
         asked = " x ".join(self._describe(axis) for axis in self._active(*AXES)) or "A ParallelismConfig of ones"
@@ -277,7 +300,7 @@ class ParallelismConfig:
         return [axis for axis in axes if self.sizes[axis] > 1]
 
     def _describe(self, axis: str) -> str:
-        value, source = self._sources[axis]
+        value, source = self._sources.get(axis, (None, ""))
         return f"{axis}_size={self.sizes[axis]} ({source if value == self.sizes[axis] else 'set in code'})"
 
     def _layouts_for(self, processes: int) -> list[dict[str, int]]:

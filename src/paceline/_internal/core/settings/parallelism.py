@@ -30,6 +30,8 @@ CP_BACKEND = _layout("cp_backend", choice("torch"), "torch", "Only torch.")
 CP_COMM_STRATEGY = _layout(
     "cp_comm_strategy", choice("allgather", "alltoall"), "allgather", "How keys travel: allgather or alltoall."
 )
+EP_SIZE = _layout("ep_size", integer(1), 1, "How many of the sharding processes share out the experts. It adds none.")
+PP_SIZE = _layout("pp_size", integer(1), 1, "Processes that each hold some of the model's layers, as a pipeline.")
 SP_SIZE = _layout("sp_size", integer(1), 1, "Processes that split each sequence, with DeepSpeed's Ulysses.")
 SP_BACKEND = _layout("sp_backend", choice("deepspeed"), "deepspeed", "Only deepspeed.")
 SP_SEQ_LENGTH = _layout("sp_seq_length", integer(1), None, "The length of every sequence, if they have one length.")
@@ -40,4 +42,4 @@ SP_ALLOW_RECURRENT_LAYERS = _layout(
 )
 SP_DISABLE_IN_EVAL = _layout("sp_disable_in_eval", boolean, True, "Evaluate on whole sequences.", flag=False)
 
-SIZES = (DP_REPLICATE_SIZE, DP_SHARD_SIZE, TP_SIZE, CP_SIZE, SP_SIZE)
+SIZES = (DP_REPLICATE_SIZE, DP_SHARD_SIZE, TP_SIZE, CP_SIZE, SP_SIZE, EP_SIZE, PP_SIZE)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 # The busiest axis comes last, so that its ranks are neighbours on one node.
-AXES = ("dp_replicate", "dp_shard", "cp", "sp", "tp")
+AXES = ("pp", "dp_replicate", "dp_shard", "cp", "sp", "tp")
 _JOINED_AXES = {
     "dp": ("dp_replicate", "dp_shard"),
     "dp_shard_cp": ("dp_shard", "cp"),
@@ -63,13 +63,13 @@ class Mesh:
         for view in self._views.values():
             new_groups.follow_world_timeout(joined.world, view.get_group())
         self._by_ranks: dict[tuple[int, ...], Group] = {}
-        self._groups = {name: self._wrap(name) for name in ("dp", "dp_cp", "cp", "tp")}
+        self._groups = {name: self._wrap(name) for name in ("dp", "dp_cp", "cp", "tp", "pp")}
 
     def __getitem__(self, axis: str) -> DeviceMesh:
         return self._views[axis]
 
     def group(self, axis: str) -> Group:
-        """This rank's neighbours along `dp`, `dp_cp`, `cp` or `tp`."""
+        """This rank's neighbours along `dp`, `dp_cp`, `cp`, `tp` or `pp`."""
         return self._groups[axis]
 
     def rank(self, axis: str) -> int:

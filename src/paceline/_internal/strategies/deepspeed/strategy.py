@@ -59,10 +59,11 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         super().__init__(connected(process), precision, options)
         layout = options.parallelism_config
         if layout is not None:
-            if layout.tp_enabled or layout.cp_enabled or (layout.dp_replicate_enabled and layout.dp_shard_enabled):
+            splits_model = layout.tp_enabled or layout.cp_enabled or layout.ep_enabled or layout.pp_enabled
+            if splits_model or (layout.dp_replicate_enabled and layout.dp_shard_enabled):
                 raise UnsupportedError(
                     "DeepSpeed combines with sp_size and one data-parallel size only. "
-                    "For tp_size, cp_size or HSDP, leave DeepSpeed out."
+                    "For tp_size, cp_size, ep_size, pp_size or HSDP, leave DeepSpeed out."
                 )
             layout.mesh(self.process)
         if precision.reduces_in_8_bits:
