@@ -35,7 +35,7 @@ def serve(*preloads):
     os._exit(0)
 
 
-def launch(request, file, folder, names, env, ranks, spawn, **_):
+def launch(request, file, folder, names, env, ranks, spawn, library, **_):
     os.chdir(folder)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 1)
@@ -50,7 +50,7 @@ def launch(request, file, folder, names, env, ranks, spawn, **_):
     show_stacks_on_trouble()
     sys.modules["torch"].seed()
     importlib.import_module("numpy.random").seed()
-    run_cases(functions, names, folder, rank)
+    run_cases(functions, names, folder, rank, library)
 
 
 def fork_ranks(processes, folder):

@@ -40,7 +40,7 @@ def show_stacks_on_trouble():
     faulthandler.register(signal.SIGUSR2)
 
 
-def run_cases(functions, names, folder, rank):
+def run_cases(functions, names, folder, rank, library):
     for name in names:
         print(heading(name), end="", flush=True)
         partial = Path(folder, f"{name}.{rank}.partial")
@@ -50,6 +50,9 @@ def run_cases(functions, names, folder, rank):
         partial.rename(partial.with_suffix(""))
         if report.error:
             os._exit(1)
+    if library != "paceline":
+        # Only its results count. It leaves gloo's threads running, and one that outlives Python aborts the process.
+        os._exit(0)
 
 
 def _run_case(function, shared):
@@ -88,7 +91,7 @@ def _run_spawned(file, folder, names, library, gpu_backend, **_):
     dist = importlib.import_module("torch.distributed")
     if gpu_backend:
         dist.Backend.default_device_backend_map["cuda"] = gpu_backend
-    run_cases(load_cases(file), names, folder, int(os.environ.get("RANK", 0)))
+    run_cases(load_cases(file), names, folder, int(os.environ.get("RANK", 0)), library)
 
 
 if __name__ == "__main__":
