@@ -168,3 +168,16 @@ def test_a_failed_upload_of_a_model_keeps_the_earlier_one(store, url, monkeypatc
 def test_a_bucket_that_does_not_exist():
     with pytest.raises(CheckpointError, match="s3://missing/run could not be saved"):
         Job().accelerator.save_state("s3://missing/run")
+
+
+def test_the_best_stay_and_a_damaged_one_does_not_count(store, url):
+    accelerator = Job(project_config=ProjectConfiguration(url, keep_best=1)).accelerator
+    for metric in (3, 1, 2):
+        accelerator.save_state(metric=metric)
+    assert accelerator.best_checkpoint() == f"{url}/checkpoints/checkpoint_1"
+    store.rm(next(f"{url}/{key}" for key in keys(store, url) if "checkpoint_1/" in key and "optimizer" in key))
+    with paceline_warnings() as warned:
+        accelerator.save_state(metric=4)
+        assert accelerator.best_checkpoint() == f"{url}/checkpoints/checkpoint_2"
+    assert {key.split("/")[1] for key in keys(store, url)} == {f"checkpoint_{number}" for number in (1, 2, 3)}
+    assert len(warned) == 2

@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from datetime import timedelta
 from typing import Any, ClassVar
 
 from paceline._internal.accelerator.checkpointing import Checkpointing
@@ -93,8 +94,8 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         shard_optimizer: Whether, under DDP, each rank keeps and updates only its shard of the optimizers' state.
         replica_check_every: Compare the ranks' copies of the weights after every so many optimizer steps and before
             each save, and warn if they differ. The default is 200. Pass 0 to turn that off, and the check of streams.
-        checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps, and before
-            SIGTERM ends the job.
+        checkpoint_every: Save in the background under `project_dir` after every so many optimizer steps, or so much
+            time, such as `"30m"`, and before SIGTERM ends the job.
         optimize: True to apply every speed and memory optimisation that checks out on the model and the device, or the
             names of those to try. `optimization_report()` gives the outcome.
         memory_budget: Recompute as many of a model's blocks as it takes to fit into this share of the device, such as
@@ -162,7 +163,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         fast_path: bool | None = None,
         shard_optimizer: bool | None = None,
         strategy: CustomStrategy | None = None,
-        checkpoint_every: int | None = None,
+        checkpoint_every: int | str | timedelta | None = None,
         optimize: bool | str | Sequence[str] | None = None,
         memory_budget: float | str | None = None,
         replica_check_every: int | None = None,

@@ -7,10 +7,11 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from paceline._internal.accelerator.base import AcceleratorBase
@@ -30,7 +31,7 @@ from paceline._internal.runtime.environments import sagemaker
 class Checkpointing(AcceleratorBase):
     _seeds: LoaderSeeds
 
-    def _set_up_checkpointing(self, checkpoint_every: int | None) -> None:
+    def _set_up_checkpointing(self, checkpoint_every: int | str | timedelta | None) -> None:
         if self.project_configuration.project_dir is None:
             self.project_configuration.set_directories(PROJECT_DIR.resolve().value)
         run = TrainingState(self._loop, partial(getattr, self, "_seeds"))
@@ -59,6 +60,7 @@ class Checkpointing(AcceleratorBase):
         safe_serialization: bool = True,
         *,
         blocking: bool = True,
+        metric: float | Tensor | None = None,
         **save_model_func_kwargs: Any,
     ) -> Any:
         """Save everything that is prepared or registered, and the random state. Call it on all ranks.
@@ -69,6 +71,8 @@ class Checkpointing(AcceleratorBase):
             output_dir: A path or a URL. Default: the next numbered folder in `project_dir/checkpoints`.
             safe_serialization: False to write the weights with `torch.save`.
             blocking: False to return as soon as the state is copied, and write it in the background.
+            metric: A number that ranks this checkpoint, such as the validation loss. `best_checkpoint` and
+                `ProjectConfiguration(keep_best=...)` go by it.
             **save_model_func_kwargs: Options of DeepSpeed's `save_checkpoint`.
 
         Returns:
@@ -85,7 +89,26 @@ class Checkpointing(AcceleratorBase):
             accelerator.load_state("checkpoint")
             ```
         """
-        return self._checkpoints.save(output_dir, safe_serialization, blocking, save_model_func_kwargs)
+        return self._checkpoints.save(output_dir, safe_serialization, blocking, save_model_func_kwargs, metric)
+
+    def best_checkpoint(self) -> str:
+        """The folder of the whole checkpoint under `project_dir` that has the best metric. Call it on all ranks.
+
+        It waits for a save in the background, and raises `CheckpointError` if no checkpoint has a metric.
+
+        Example:
+            ```python
+            import torch
+            from paceline import Accelerator, ProjectConfiguration
+
+            accelerator = Accelerator(project_config=ProjectConfiguration("ranked", keep_best=1))
+            model = accelerator.prepare(torch.nn.Linear(4, 1))
+            for loss in (0.5, 0.3, 0.4):
+                accelerator.save_state(metric=loss)
+            accelerator.load_state(accelerator.best_checkpoint())
+            ```
+        """
+        return self._checkpoints.best()
 
     def load_state(
         self,

@@ -10,24 +10,33 @@ from torch.utils.data import DataLoader
 
 from paceline._internal.accelerator.base import AcceleratorBase
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.nested import recursively_apply
+from paceline._internal.data.batch_info import BatchInfo
 from paceline._internal.data.iteration import LoaderIteration, active_iterations
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.data.metrics import MetricGathering
 from paceline._internal.data.metrics_mean import mean_over
+from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.loop.usage_warnings import calling_library
 from paceline._internal.runtime.distributed import collectives
+from paceline._internal.runtime.distributed.differentiable_gather import gather_with_grad
 
 
 class Collectives(AcceleratorBase):
     _trigger_is_set = False
 
-    def gather(self, tensor: Any) -> Any:
+    def gather(self, tensor: Any, *, with_grad: bool = False) -> Any:
         """Join every rank's tensors along the first dimension, which may differ in length. Repeats are kept.
 
         Args:
             tensor: A tensor, or tensors in any nesting of lists, tuples and dicts.
+            with_grad: For a loss over all ranks' samples, such as a contrastive one. Gradients flow back to the rank
+                that each row came from, and repeats are left out, so the model gets the gradient that one process
+                would get from the joined batch. Every rank must use the result in its loss.
         """
         current = self._announce_collective()
+        if with_grad:
+            return self._gather_with_grad(tensor, current)
         is_optional_padding = current is not None and current.info.is_optional_padding
         self._warn_of_padding("gather", current)
         return collectives.gather(self._strategy.process.world, tensor, _mark(current), not is_optional_padding)
@@ -147,6 +156,45 @@ class Collectives(AcceleratorBase):
             current.needs_everyone()
         return current
 
+    def _gather_with_grad(self, data: Any, current: LoaderIteration | None) -> Any:
+        info = None if current is None or _is_fetched_ahead(current) else current.info
+        if info is not None:
+            self._warn_of_other_gradient(info)
+            data = recursively_apply(self._without_repeats, data, info)
+        has_loss = info is None or not info.is_padding
+        return gather_with_grad(self._strategy.data_group, data, _mark(current), has_loss)
+
+    def _without_repeats(self, tensor: torch.Tensor, info: BatchInfo) -> torch.Tensor:
+        if info.real == info.size:
+            return tensor
+        if not info.real or tensor.shape[:1] == (info.size,):
+            return torch.atleast_1d(tensor)[: info.real]
+        self._loop.usage.warnings.once(
+            "untrimmed gradient",
+            f"gather(with_grad=True) got a tensor of shape {tuple(tensor.shape)} for {info.size} samples, so it cannot "
+            "leave out the repeats that pad this batch. Give each tensor one row per sample, or use drop_last=True.",
+            every_process=True,
+        )
+        return tensor
+
+    def _warn_of_other_gradient(self, info: BatchInfo) -> None:
+        loop = self._loop
+        if not torch.is_grad_enabled():
+            return
+        if info.step is not None and info.step.rounds > 1:
+            loop.usage.warnings.once(
+                "gather in rounds",
+                f"With {loop.global_batch_size}, each rank has {info.step.rounds} batches in a step, and "
+                "gather(with_grad=True) joins one of each rank. So the result depends on the number of ranks, unless "
+                "the loader's batch size times that number stays the same. Make that product the global batch size.",
+            )
+        elif info.step is None and info.round_has_padding and not loop.policy.scales_provisionally:
+            loop.usage.warnings.once(
+                "gather with padding",
+                "Some ranks have only a padding batch, so a loss on gather(with_grad=True) counts for less in this "
+                "step than on one process. Leave even_batches on, or pass backward(loss, weight=1).",
+            )
+
     def _warn_of_repeats(self, path: str) -> None:
         """Of what libraries gather, Trainer's predictions reach the user. The rest are statistics for a log."""
         library, warnings = calling_library(), self._loop.usage.warnings
@@ -173,6 +221,12 @@ class Collectives(AcceleratorBase):
                 f"{operation} includes every rank, and in this batch some have only a padding batch. If the value "
                 "describes the batch, use gather_for_metrics, or test accelerator.is_filler.",
             )
+
+
+def _is_fetched_ahead(current: LoaderIteration) -> bool:
+    """Whether the loop is working on an earlier batch than this one. Only an epoch's last batch has repeats."""
+    owner = getattr(current.loader, "owner", None)
+    return isinstance(owner, StepCoordinator) and owner.fetches_whole_steps and not owner.sync_gradients
 
 
 def _mark(current: LoaderIteration | None) -> collectives.BatchMark | None:

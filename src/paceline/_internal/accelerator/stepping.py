@@ -19,7 +19,7 @@ from paceline._internal.core.kwargs_handlers import AutocastKwargs
 from paceline._internal.core.nested import leaves
 from paceline._internal.core.settings.training import GRADIENT_ACCUMULATION_STEPS
 from paceline._internal.data.loader import PreparedLoader
-from paceline._internal.loop.callbacks.registry import CallbackHandle
+from paceline._internal.loop.callbacks.registry import CallbackHandle, InternalCallback
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.strategies.ddp.strategy import trigger_sync_in_backward
 
@@ -96,7 +96,14 @@ class Stepping(MixedPrecision):
         Returns:
             A handle whose `remove()` takes the callback away again.
         """
-        return self._loop.callbacks.add(callback)
+        handle = self._loop.callbacks.add(callback)
+        if isinstance(callback, InternalCallback):
+            try:
+                callback.after_add(self._loop)
+            except BaseException:
+                handle.remove()
+                raise
+        return handle
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
         """Wrap one batch's forward, backward and optimizer calls. The optimizer acts on the last batch of a step.

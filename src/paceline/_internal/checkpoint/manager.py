@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 from paceline._internal.checkpoint.async_save import AsyncSaver, SaveFuture, background_group
+from paceline._internal.checkpoint.best import BestCheckpoints, agreed_metric, best_first
 from paceline._internal.checkpoint.dataloader_state import ResumePoint, SavedPosition
 from paceline._internal.checkpoint.errors import (
     CheckpointError,
@@ -29,6 +30,7 @@ from paceline._internal.checkpoint.verification import opened
 from paceline._internal.core.errors import SettingError, UsageError
 from paceline._internal.core.kwargs_handlers import ProjectConfiguration
 from paceline._internal.core.settings import Resolved
+from paceline._internal.core.settings.checkpointing import BEST_MODE, KEEP_BEST
 from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group
 
@@ -43,8 +45,10 @@ class CheckpointManager:
         project: Gives the configuration, which scripts change and replace.
     """
 
+    _has_saved = _has_metric = False
+
     def __init__(
-        self, run: TrainingState, project: Callable[[], ProjectConfiguration], every: Resolved[int | None]
+        self, run: TrainingState, project: Callable[[], ProjectConfiguration], every: Resolved[int | str | None]
     ) -> None:
         self.run = run
         self._project = project
@@ -58,6 +62,12 @@ class CheckpointManager:
             )
             run.loop.callbacks.add(self._periodic)
             self._limit()
+        KEEP_BEST.resolve(project().keep_best)  # A bad value shows now, and not at the first save.
+        BEST_MODE.resolve(project().best_mode)
+
+    @cached_property
+    def _best(self) -> BestCheckpoints:
+        return BestCheckpoints()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_async_saver": AsyncSaver(), "_stager": Stager()}
@@ -68,6 +78,7 @@ class CheckpointManager:
         safe_serialization: bool = True,
         blocking: bool = True,
         engine_options: dict[str, Any] | None = None,
+        metric: Any = None,
     ) -> str | SaveFuture:
         run, world, project = self.run, self.run.world, self._project()
         run.loop.end_step()  # So that the callbacks' state includes it.
@@ -82,11 +93,13 @@ class CheckpointManager:
                 )
                 return str(folder)
         self._async_saver.finish(world)
+        agreed = agreed_metric(metric, BEST_MODE.resolve(project.best_mode).value, world, self._warnings)
         target, number, afterwards = self._target(output_dir)
+        self._note_metric(metric is not None, number is not None)
         self._warn_if_mid_step()
         run.loop.before_save(target, may_wait=blocking)
         async_group = None if blocking else background_group(world)
-        transaction = Transaction(target, world, project.save_on_each_node)
+        transaction = Transaction(target, world, project.save_on_each_node, agreed)
         with transaction.discarded_on_error():
             contents = Collector(run, world, transaction, safe_serialization).collect(engine_options or {})
             if async_group is not None:
@@ -146,8 +159,35 @@ class CheckpointManager:
             raise self._none_is_whole(failures)
         return SavedPosition()
 
+    def best(self) -> str:
+        folders, world = self._candidates("best_checkpoint()", None)[::-1], self.run.world
+        reports = run_on_all_ranks(
+            world, "best_checkpoint", lambda: [each.metric() for each in folders] if world.rank == 0 else []
+        )
+        metrics = [(folder, metric) for folder, metric in zip(folders, reports[0], strict=True) if metric is not None]
+        if not metrics:
+            raise MissingCheckpointError(
+                f"No checkpoint under {self._project().project_dir} has a metric. Save with save_state(metric=...)."
+            )
+        mode, failures = BEST_MODE.resolve(self._project().best_mode), []
+        for folder in best_first(metrics, mode.value if mode.is_given else metrics[-1][1].mode):
+            try:
+                with opened(folder, world):
+                    if failures:
+                        process.warn(f"{' '.join(failures)} The best whole one is {folder}.")
+                    return str(folder)
+            except DamagedCheckpointError as error:
+                failures.append(str(error))
+        raise DamagedCheckpointError(f"No checkpoint with a metric is whole. The best: {failures[0]}")
+
     def finish(self) -> None:
         """Needs no other rank, since some scripts end their training on the main process only."""
+        keep_best = KEEP_BEST.resolve(self._project().keep_best)
+        if keep_best.value is not None and self._has_saved and not self._has_metric:
+            self._warnings.once(
+                "no metric",
+                f"{keep_best} ranks checkpoints by a metric, and this run gave save_state(metric=...) none.",
+            )
         try:
             self._async_saver.finish()
         finally:
@@ -198,13 +238,31 @@ class CheckpointManager:
                 f"automatic_checkpoint_naming is on, so the checkpoint goes under project_dir and not to {output_dir}.",
             )
         number = retention.next_number(project.iteration)
-        if number > project.iteration and limit is not None and not self._has_loaded:
+        count = KEEP_BEST.resolve(project.keep_best).value
+        if number > project.iteration and (limit or count) and not self._has_loaded:
             self._warnings.once(
                 "not resumed",
                 f"{project.project_dir} has checkpoints of an earlier run, which this one has not loaded and will "
                 "delete as it saves its own. Call accelerator.resume() after prepare(), or use another project_dir.",
             )
-        return retention.folder(number), number, lambda: retention.prune(limit)
+        best = partial(self._best.among, count=count, may_lack_files=project.save_on_each_node) if count else None
+        return retention.folder(number), number, lambda: retention.prune(limit, best)
+
+    def _note_metric(self, is_given: bool, is_numbered: bool) -> None:
+        self._has_saved, self._has_metric = True, self._has_metric or is_given
+        keep_best = KEEP_BEST.resolve(self._project().keep_best)
+        if is_given and keep_best.value is not None and not is_numbered:
+            self._warnings.once(
+                "named best",
+                f"{keep_best} removes numbered checkpoints only, so all that the script names stay. Call "
+                "save_state(metric=...) without a folder.",
+            )
+        elif is_given and keep_best.value is None and is_numbered and (limit := self._limit()):
+            self._warnings.once(
+                "best not kept",
+                f"Only the newest {limit} checkpoints are kept, whatever their metrics. To keep the best too, pass "
+                "ProjectConfiguration(keep_best=1), or launch with --keep_best 1.",
+            )
 
     def _retention(self, purpose: str) -> Retention:
         project_dir = self._project().project_dir

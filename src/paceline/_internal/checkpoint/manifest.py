@@ -41,6 +41,13 @@ class Digest(NamedTuple):
             return f"cannot be read ({error})"
 
 
+class Metric(NamedTuple):
+    """What ranks a checkpoint, and whether the run that saved it wanted the `min` or the `max`."""
+
+    value: float
+    mode: str
+
+
 @dataclass
 class Manifest:
     """What a checkpoint consists of.
@@ -59,10 +66,13 @@ class Manifest:
     files: dict[str, Digest] = field(default_factory=dict)
     folder: str = ""
     replaces: list[str] = field(default_factory=list)
+    metric: Metric | None = None
 
     def to_bytes(self) -> bytes:
         files = {name: digest._asdict() for name, digest in sorted(self.files.items())}
         content = {"format_version": FORMAT_VERSION} | vars(self) | {"files": files}
+        if (metric := content.pop("metric")) is not None:
+            content["metric"] = metric._asdict()
         return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
     @classmethod
@@ -76,6 +86,7 @@ class Manifest:
                     f"{source} is in format {content['format_version']}, and this Paceline reads format "
                     f"{FORMAT_VERSION}. Upgrade Paceline to load it."
                 )
+            content["metric"] = Metric(**content["metric"]) if "metric" in content else None
             manifest = cls(**{name: content[name] for name in cls.__dataclass_fields__})
             manifest.files = {name: Digest(**digest) for name, digest in content["files"].items()}
             for name in (*manifest.files, *manifest.replaces, manifest.folder or "_", manifest.id):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -31,24 +32,33 @@ class PeriodicCheckpoint(InternalCallback):
     """Acts once after each optimizer step, at a point that all ranks reach.
 
     It keeps a step count of its own, which is equal on all ranks, so they need not tell each other that a save is due.
+    Their clocks differ, so a save by the clock is voted on together with the signals.
 
     Args:
         save: Starts a save in the background.
         save_last: Saves, waits, and gives the folder.
     """
 
-    def __init__(self, run: TrainingState, every: int, save: Callable[[], Any], save_last: Callable[[], str]) -> None:
+    def __init__(
+        self, run: TrainingState, every: int | str, save: Callable[[], Any], save_last: Callable[[], str]
+    ) -> None:
         self._run, self._every, self._save, self._save_last = run, every, save, save_last
         self._warnings = process.Warnings()
         self._steps = self._steps_unchecked = 0
         self._is_due = False
         self._signal, self._vote, self._evaluation = StopSignal(), SignalVote(), EvaluationStop(run)
+        self._schedule.restart_clock()
         self._subscribe()
+
+    @functools.cached_property
+    def _schedule(self) -> SaveSchedule:
+        return SaveSchedule(self._every)
 
     def forget_steps(self) -> None:
         """All ranks have jumped to another step."""
         self._steps, self._steps_unchecked, self._is_due = self._run.loop.steps, 0, False
         self._evaluation = EvaluationStop(self._run)
+        self._schedule.restart_clock()
 
     after_reset = forget_steps
 
@@ -65,7 +75,7 @@ class PeriodicCheckpoint(InternalCallback):
             return
         self._steps += 1
         self._steps_unchecked += 1
-        self._is_due |= SaveSchedule(self._every).is_due(self._steps)
+        self._is_due |= self._schedule.is_due(self._steps)
 
     def between_batches(self, current: LoaderIteration) -> None:
         loop, positions = self._run.loop, self._run.positions
@@ -103,7 +113,8 @@ class PeriodicCheckpoint(InternalCallback):
         loop, positions = self._run.loop, self._run.positions
         if not self._steps_unchecked or not positions.steps_without_loader or loop.policy.is_mid_step:
             return
-        if not loop.is_joined and (loop.all_have_stepped or self._steps_unchecked >= self._every):
+        patience = self._schedule.steps or _MOST_STEPS_IN_BATCH
+        if not loop.is_joined and (loop.all_have_stepped or self._steps_unchecked >= patience):
             loop.end_step()
             with positions.as_if(holds_fresh_batches=True):
                 self._act()
@@ -120,17 +131,18 @@ class PeriodicCheckpoint(InternalCallback):
     def _act(self) -> None:
         world, is_due = self._run.world, self._is_due
         self._steps_unchecked, self._is_due = 0, False
-        if world.size == 1:
-            must_stop = self._signal.was_received
-        else:
-            # A save makes the ranks wait for each other anyway.
-            must_stop = self._vote.result() or (is_due and world.any(self._signal.was_received))
-        if must_stop:
-            self._stop()
-        if is_due:
-            self._save()
+        # A save makes the ranks wait for each other anyway.
+        if (self._has_news() if world.size == 1 else self._vote.result()) or is_due:
+            if world.any(self._signal.was_received):
+                self._stop()
+            if is_due or world.any(self._schedule.is_time()):
+                self._save()
+                self._schedule.restart_clock()
         if world.size > 1:
-            self._vote.start(world, self._signal.was_received)
+            self._vote.start(world, self._has_news())
+
+    def _has_news(self) -> bool:
+        return self._signal.was_received or self._schedule.is_time()
 
     def _stop(self) -> None:
         self._vote.result()
@@ -143,7 +155,7 @@ class PeriodicCheckpoint(InternalCallback):
 
 
 class SignalVote:
-    """Asks after one step whether any rank got a signal, and reads the answer after the next, so no step waits."""
+    """Asks after one step whether any rank wants a save, and reads the answer after the next, so no step waits."""
 
     def __init__(self) -> None:
         self._pending: PendingAny | None = None

@@ -1,7 +1,8 @@
-"""The checkpoints under a project folder: numbering them, finding the newest, and removing the oldest."""
+"""The checkpoints under a project folder: numbering them, finding the newest, and removing those that are not kept."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from paceline._internal.checkpoint import names
@@ -40,12 +41,18 @@ class Retention:
             times[path] = latest = max(latest, times[path])  # Numbers outrank clocks.
         return [self._at(path) for path in sorted(times, key=lambda path: (times[path], numbers[path]), reverse=True)]
 
-    def prune(self, limit: int | None) -> None:
-        if limit is None:
+    def prune(self, limit: int | None, best_among: Callable[[Sequence[Folder]], set[str]] | None = None) -> None:
+        """Keep the newest `limit` and the best. Without a limit, that is the newest one once there is a best."""
+        if limit is None and best_among is None:
             return
         numbers = self._numbers()
-        for number in numbers[:-limit]:
-            self.folder(number).remove()
+        folders = [self.folder(number) for number in numbers]
+        best = set() if best_among is None else best_among(folders)
+        if limit is None and not any(each.metric() for each in folders if each.name in best):
+            return
+        for folder in folders[: -(limit or 1)]:
+            if folder.name not in best:
+                folder.remove()
         for number in set(self._listed()) - set(numbers):
             self.folder(number).tidy()
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from paceline._internal.checkpoint import names
 from paceline._internal.checkpoint.errors import CheckpointError, CheckpointWriteError, explained, run_on_all_ranks
-from paceline._internal.checkpoint.manifest import Digest, Manifest
+from paceline._internal.checkpoint.manifest import Digest, Manifest, Metric
 from paceline._internal.checkpoint.storage import durable_io
 from paceline._internal.checkpoint.storage.base import Folder
 from paceline._internal.checkpoint.storage.local import LocalFolder
@@ -33,8 +33,8 @@ class Transaction:
         is_scattered: The ranks write to several file systems.
     """
 
-    def __init__(self, target: Folder, group: Group, on_each_node: bool) -> None:
-        self.target = target
+    def __init__(self, target: Folder, group: Group, on_each_node: bool, metric: Metric | None = None) -> None:
+        self.target, self._metric = target, metric
         self._rank, self._processes = group.rank, group.size
         self._is_remote = not isinstance(target, LocalFolder)
         self._on_each_node = on_each_node and not self._is_remote
@@ -95,7 +95,7 @@ class Transaction:
         """
         listings = self.run(group, "list", self._list_files)
         digests = self.run(group, "sync", lambda: self._take(self._files_to_digest(listings)))
-        manifest = Manifest(self._id, self._created, step, self._processes)
+        manifest = Manifest(self._id, self._created, step, self._processes, metric=self._metric)
         # Copies on two nodes may differ, in batch-norm statistics for one. Each manifest describes the nearest.
         for rank in sorted(range(group.size), key=lambda rank: self._site[rank] == self._site[self._rank]):
             if lists_all_sites or self._site[rank] == self._site[self._rank]:

@@ -86,6 +86,11 @@ class _Loader(yaml.SafeLoader):
             reader.forward()
             reader.scan_to_next_token()
 
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """YAML 1.1 reads `30:00` as the number 1800, which nobody means."""
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return f"{_TAG}str" if tag in (f"{_TAG}int", f"{_TAG}float") and ":" in value else tag
+
 
 def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> SettingError:
     marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]

@@ -153,6 +153,8 @@ class ProjectConfiguration:
         total_limit: How many numbered checkpoints to keep.
         iteration: The number of the next checkpoint.
         save_on_each_node: Write on every node, for nodes that share no file system.
+        keep_best: Beside the newest, keep this many numbered checkpoints with the best `metric` of `save_state`.
+        best_mode: Whether the best metric is the `"min"`, which is the default, or the `"max"`.
     """
 
     project_dir: str | os.PathLike[str] | None = None
@@ -161,6 +163,8 @@ class ProjectConfiguration:
     total_limit: int | None = None
     iteration: int = 0
     save_on_each_node: bool = False
+    keep_best: int | None = None
+    best_mode: str | None = None
 
     def __post_init__(self) -> None:
         self.set_directories(self.project_dir)

@@ -35,7 +35,10 @@ class StepCoordinator(LoaderListener, StepControl):
         steps: Optimizer steps so far. A step lasts until one of its optimizers steps again.
         is_joined: The loop is inside `join_uneven_inputs`, where ranks take different numbers of steps.
         finished_iteration: The iteration that ended last.
+        fetches_whole_steps: The loop fetches all batches of a step before it works on the first.
     """
+
+    fetches_whole_steps = False
 
     def __init__(
         self, strategy: Strategy, plugin: GradientAccumulationPlugin, global_batch_size: Resolved[int | None]
@@ -235,6 +238,8 @@ class StepCoordinator(LoaderListener, StepControl):
         if is_new_step and self._overflows is not None:
             self.end_step()
         self.strategy.before_step(optimizer)
+        for method in callbacks.before_optimizer_step:
+            method()
         for method in callbacks.on_before_optimizer_step:
             if scaling is not None:
                 scaling.unscale(optimizer.optimizer)

@@ -75,10 +75,13 @@ class _Overflow:
     """Whether gradients overflowed. The answer starts for the host before the optimizer's kernels are queued.
 
     So whoever asks, such as a scheduler, waits for the backward pass only, and the device still has work after that.
+
+    Attributes:
+        on_device: Not zero after an overflow. It is for work that must not wait at all.
     """
 
     def __init__(self, flags: list[torch.Tensor], device: torch.device) -> None:
-        self._count = torch.stack([each.to(device) for each in flags]).sum()
+        self._count = self.on_device = torch.stack([each.to(device) for each in flags]).sum()
         self._arrival = None
         if device.type in ("cuda", "xpu"):
             self._count = self._count.to("cpu", non_blocking=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paceline._internal.checkpoint import names
 from paceline._internal.checkpoint.errors import CheckpointError
-from paceline._internal.checkpoint.manifest import Manifest
+from paceline._internal.checkpoint.manifest import Manifest, Metric
 
 
 class Folder(ABC):
@@ -78,6 +78,12 @@ class Folder(ABC):
             if (manifest := self.manifest()) is not None:
                 return manifest.created
         return self.modified()
+
+    def metric(self) -> Metric | None:
+        with suppress(CheckpointError):
+            if (manifest := self.manifest()) is not None:
+                return manifest.metric
+        return None
 
     def checkpoint_files(self) -> list[str]:
         """The files that a new checkpoint replaces. All others are the user's."""

@@ -68,6 +68,11 @@ class RemoteFolder(Folder):
         found = (path.removeprefix(f"{self._path}/") for path in self._store.find(self._path) if path != self._path)
         return [name for name in found if stays_inside(name) and not name.endswith("/")]
 
+    def sizes(self) -> dict[str, int]:
+        self._store.invalidate_cache()
+        found = self._store.find(self._path, detail=True)
+        return {path.removeprefix(f"{self._path}/"): details["size"] for path, details in found.items()}
+
     def manifest(self) -> Manifest | None:
         if names.MANIFEST not in self.entries():
             return None

@@ -27,7 +27,7 @@ from paceline._internal.cli.self_test.report import (
 )
 from paceline._internal.cli.system import processor_name
 from paceline._internal.core.settings import deepspeed, fsdp
-from paceline._internal.core.settings.checkpointing import CHECKPOINT_EVERY, PROJECT_DIR
+from paceline._internal.core.settings.checkpointing import CHECKPOINT_EVERY, KEEP_BEST, PROJECT_DIR
 from paceline._internal.core.settings.training import GLOBAL_BATCH_SIZE
 from paceline._internal.runtime.devices import supports_bf16
 from paceline._internal.runtime.distributed.world import gather_object
@@ -56,6 +56,7 @@ def main(time_limit: float, names: list[str]) -> None:
     for setting in (
         GLOBAL_BATCH_SIZE,
         CHECKPOINT_EVERY,
+        KEEP_BEST,
         PROJECT_DIR,
         fsdp.TRANSFORMER_LAYER_CLS_TO_WRAP,
         deepspeed.MOE_LAYER_CLS_NAMES,

@@ -52,6 +52,7 @@ def _train(
     if is_recording() or _commits_later(trainer):
         return train(trainer, resume_from_checkpoint, trial, ignore_keys_for_eval, *args, **kwargs)
     with Saver(trainer).installed() as saver, ExitStack() as stack:
+        saver.keep_best.check()
         by_itself, every = _asks_for_restarts() and _can_restart(trainer, trial), CHECKPOINT_EVERY.resolve().value
         run = os.path.abspath(trainer.args.output_dir)
         # A second stage or fold that saves into the same folder must not resume from the first one's checkpoints.
@@ -163,6 +164,7 @@ PATCHES = [
     Patch(Trainer, private.AFTER_STEP, parameters=("tr_loss", "grad_norm", "model", "trial", "epoch")),
     Patch(Trainer, private.LOAD_RANDOM_STATE, parameters=("checkpoint",)),
     Patch(Trainer, private.LOAD_BEST_MODEL),
+    Patch(Trainer, private.EVALUATORS[0]),
     Patch(Trainer, "get_batch_samples"),
     Patch(TrainerState, "save_to_json", _save_state),
     Patch(CallbackHandler, "on_save", parameters=("args", "state", "control")),

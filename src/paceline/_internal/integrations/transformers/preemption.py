@@ -55,6 +55,7 @@ class Preemption(TrainerCallback):  # type: ignore[misc]
             self._vote.wait()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._schedule.restart_clock()
         if not self._signal.subscribe():
             process.warn("Only the main thread gets signals, so SIGTERM will not lead to a save.")
 
@@ -101,16 +102,22 @@ class Preemption(TrainerCallback):  # type: ignore[misc]
     def _act(self, waits: bool) -> None:
         saver, world = self._saver, self._world
         is_due, self._is_due = self._is_due, False
-        has_news = self._signal.was_received or saver.poll()
+        has_news = self._has_news()
         # A save makes the ranks wait for each other anyway.
         if self._vote.result() or ((waits or is_due or world.size == 1) and world.any(has_news)):
             if world.any(self._signal.was_received):
                 self._stop()
             saver.finish()  # It raises the error of the save in the background.
+            is_due = is_due or world.any(self._schedule.is_time())
         if is_due and not self._is_saved:
             self._save()
+        if self._is_saved:
+            self._schedule.restart_clock()
         if world.size > 1:
-            self._vote.start(world, has_news)
+            self._vote.start(world, self._has_news())
+
+    def _has_news(self) -> bool:
+        return self._signal.was_received or self._saver.poll() or self._schedule.is_time()
 
     def _save(self, owes_evaluation: bool = False) -> None:
         trainer = self._saver.trainer

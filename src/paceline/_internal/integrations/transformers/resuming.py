@@ -120,6 +120,7 @@ class Resumed(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = self._saver.trainer
+        self._saver.keep_best.note_resume(self._checkpoint)
         if self._by_itself and not args.restore_callback_states_from_checkpoint:
             _restore_callbacks(trainer.callback_handler.callbacks, state.stateful_callbacks)
         if self._record.owes_evaluation:

@@ -23,6 +23,7 @@ from paceline._internal.checkpoint.trainer_format.record import Record
 from paceline._internal.checkpoint.transaction import Transaction
 from paceline._internal.core.transformers_private import saving as private
 from paceline._internal.integrations.transformers import tensor_writes
+from paceline._internal.integrations.transformers.keep_best import KeepBest
 from paceline._internal.integrations.transformers.overrides import (
     are_done_before_super,
     extended,
@@ -73,7 +74,7 @@ class Saver:
     def __init__(self, trainer: Any, is_training: bool = True) -> None:
         self.trainer, self.world = trainer, process.current().world
         self.record, self.in_background, self.saves = Record(), False, 0
-        self._announced = 0
+        self.keep_best, self._announced = KeepBest(trainer), 0
         self.damaged: list[TrainerFolder] = []
         # Outside `train()`, Paceline gets to see only Trainer's own part of a save.
         self._is_training = is_training
@@ -93,12 +94,13 @@ class Saver:
             stack.callback(active.remove, self)
             stack.enter_context(extended(trainer, private.SAVE_CHECKPOINT, self._save))
             stack.enter_context(extended(trainer, private.LOAD_BEST_MODEL, self._after_finishing))
+            stack.enter_context(extended(trainer, private.EVALUATORS[0], self.keep_best.evaluate))
             if hasattr(trainer, private.ROTATE):
                 stack.enter_context(extended(trainer, private.ROTATE, self.rotate))
             stack.enter_context(extended(handler, "on_save", self._on_save))
             stack.enter_context(extended(handler, "on_train_end", self._on_train_end))
             for module in (trainer_module, trainer_utils):
-                stack.enter_context(replaced(module, "shutil", RemovingWhole()))
+                stack.enter_context(replaced(module, "shutil", RemovingWhole(self.keep_best.names_in)))
             stack.callback(self._close)
             yield self
 
@@ -134,7 +136,8 @@ class Saver:
         trainer, save = self.trainer, self._current
         if save is None:
             return self._save(partial(self.stage, write_files), *args, **kwargs)
-        transaction = Transaction(save.folder, self.world, on_each_node=True)
+        metric = self.keep_best.metric_of_save(save.record.is_extra)
+        transaction = Transaction(save.folder, self.world, on_each_node=True, metric=metric)
         if are_done_before_super(self._overrides) and not save.folder.path.exists():
             save.folder.unfinished.remove()
         writes, pushes = DeferredWrites(transaction.staged, self._stagers), []
@@ -256,8 +259,14 @@ class Saver:
         rotations, save.rotations = save.rotations, []
         for rotate in rotations:
             rotate()
-        if not self.trainer.args.save_total_limit and save.record.is_extra:
-            remove_older_extras(save.folder, save.record.train_call, self.trainer.state.best_model_checkpoint)
+        if self.trainer.args.save_total_limit:
+            return
+        if save.record.is_extra:
+            best = {os.path.basename(self.trainer.state.best_model_checkpoint or "")}
+            best |= self.keep_best.names_in(save.folder.path.parent)
+            remove_older_extras(save.folder, save.record.train_call, best)
+        else:
+            self.keep_best.remove_others(save.folder, save.record.train_call)
 
     def _has_own_on_save(self) -> bool:
         return any(package_of(each.on_save) != "transformers" for each in self.trainer.callback_handler.callbacks)

@@ -27,6 +27,12 @@ class InternalCallback(Callback):
     def before_work(self) -> None:
         """An `accumulate` block or a backward pass begins. This comes before any `on_before_backward`."""
 
+    def after_add(self, loop: Any) -> None:
+        """The script has added this callback to the Accelerator that has this `StepCoordinator`."""
+
+    def before_optimizer_step(self) -> None:
+        """One optimizer is about to step. Unlike `on_before_optimizer_step`, this does not unscale the gradients."""
+
     def after_optimizer_step(self) -> None:
         """One optimizer has stepped. This comes before any `on_step_end`."""
 
@@ -68,6 +74,7 @@ class CallbackList:
     before_iteration: Methods = ()
     after_iteration: Methods = ()
     before_save: Methods = ()
+    before_optimizer_step: Methods = ()
 
     def __init__(self) -> None:
         self._use({})

@@ -80,11 +80,11 @@ class TrainerAccelerator(Accelerator):
         self._backward_calls += 1
         super().backward(loss, weight=self._weight if weight is None else weight, **kwargs)
 
-    def gather(self, tensor: Any) -> Any:
+    def gather(self, tensor: Any, *, with_grad: bool = False) -> Any:
         """TRL gathers a batch's statistics with this, for its log. Those of a padding batch are left out."""
         current = self._announce_collective()
-        if current is None or not current.info.round_has_padding or calling_library() != "trl":
-            return super().gather(tensor)
+        if with_grad or current is None or not current.info.round_has_padding or calling_library() != "trl":
+            return super().gather(tensor, with_grad=with_grad)
         return collectives.gather(self._strategy.process.world, tensor, contribute=not current.info.is_padding)
 
     def _prepare_loader(self, loader: DataLoader[Any], device_placement: bool | None, **options: Any) -> PreparedLoader:
