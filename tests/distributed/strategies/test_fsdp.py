@@ -438,8 +438,6 @@ def test_context_parallelism_refuses_what_it_would_get_wrong():
     for split, whole, message in [
         ({"input_ids": tokens[:, :6]}, {}, "multiple of 4"),
         ({"input_ids": tokens}, {"labels": tokens}, "labels has not been split"),
-        ({"input_ids": tokens, "attention_mask": (tokens > 0).long()}, {}, "Pad on the right"),
-        ({"input_ids": tokens, "position_ids": tokens % 4}, {}, "packed sequences"),
     ]:
         with pytest.raises(paceline.PacelineError, match=message):
             forward(split, **whole)

@@ -144,6 +144,14 @@ class Group:
                 dist.all_gather(parts, as_bytes(travelling), group=group)
         return stacked.to(tensor.device)
 
+    def all_to_all(self, tensor: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Send `sent[rank]` of the tensor's rows to each rank in turn, and get `received[rank]` rows from it."""
+        travelling, group = self._route(tensor, via_device=True)
+        arrived = travelling.new_empty((sum(received), *tensor.shape[1:]))
+        with self._entering("all_to_all", group=group):
+            dist.all_to_all_single(arrived, travelling, received, sent, group=group)
+        return arrived
+
     def _gather_messages(self, message: bytes) -> list[memoryview]:
         """One round trip if all fit their envelopes, where torch's `all_gather_object` always takes two.
 
