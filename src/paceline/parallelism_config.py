@@ -4,6 +4,7 @@ from paceline._internal.strategies.parallelism_config import (
     DeepSpeedSequenceParallelConfig,
     ParallelismConfig,
     TorchContextParallelConfig,
+    TorchExpertParallelConfig,
     TorchTensorParallelConfig,
 )
 
@@ -11,5 +12,6 @@ __all__ = [
     "DeepSpeedSequenceParallelConfig",
     "ParallelismConfig",
     "TorchContextParallelConfig",
+    "TorchExpertParallelConfig",
     "TorchTensorParallelConfig",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -85,6 +85,24 @@ class TorchContextParallelConfig:
 
 
 @dataclass
+class TorchExpertParallelConfig:
+    """Options of expert parallelism.
+
+    Args:
+        plan: Name patterns of the modules that hold the experts, such as `["blocks.*.moe.experts"]`, or a mapping from
+            patterns to transformers' styles. Default: the plan that a transformers model carries.
+        aux_loss_over_ranks: Compute a transformers model's load-balancing loss over the batches of all ranks together,
+            and not for each batch by itself.
+    """
+
+    plan: Mapping[str, str] | Sequence[str] | None = None
+    aux_loss_over_ranks: bool = False
+
+    def __post_init__(self) -> None:
+        self.plan = [self.plan] if isinstance(self.plan, str) else self.plan
+
+
+@dataclass
 class DeepSpeedSequenceParallelConfig:
     """Options of DeepSpeed's Ulysses. Those left out come from the launcher's `--parallelism_config_sp_*`.
 
@@ -127,7 +145,9 @@ class ParallelismConfig:
         cp_handler: Options of context parallelism.
         sp_handler: Options of sequence parallelism.
         ep_size: How many of the ranks that shard the weights share out the experts of a mixture. It adds no ranks.
+            If `dp_shard_size` is left out, that becomes the least that `ep_size` needs.
         pp_size: Ranks that each hold some of the model's layers, as the stages of a pipeline.
+        ep_handler: Options of expert parallelism.
 
     Example:
         ```python
@@ -150,6 +170,7 @@ class ParallelismConfig:
     sp_handler: DeepSpeedSequenceParallelConfig | None = None
     ep_size: int = None  # type: ignore[assignment]
     pp_size: int = None  # type: ignore[assignment]
+    ep_handler: TorchExpertParallelConfig | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"ep_size": 1, "pp_size": 1} | state)  # The first release's pickles have neither.
@@ -158,10 +179,14 @@ class ParallelismConfig:
         given = {axis: _setting(f"{axis}_size").resolve(getattr(self, f"{axis}_size")) for axis in _SIZED}
         self._sources = {axis: (each.value, each.source) for axis, each in given.items()}
         _resolve_fields(self, *(f"{axis}_size" for axis in _SIZED), "cp_backend", "sp_backend")
+        if self.ep_enabled and not given["dp_shard"].is_given:
+            self.dp_shard_size = self.ep_size // math.gcd(self.ep_size, self.cp_size)
+            self._sources["dp_shard"] = self.dp_shard_size, f"from ep_size={self.ep_size}"
         if self.cp_enabled and self.sp_enabled:
             raise SettingError("cp_size and sp_size are two ways to split sequences. Keep one of them.")
         self.tp_handler = self.tp_handler or (TorchTensorParallelConfig() if self.tp_enabled else None)
         self.cp_handler = self.cp_handler or (TorchContextParallelConfig() if self.cp_enabled else None)
+        self.ep_handler = self.ep_handler or (TorchExpertParallelConfig() if self.ep_enabled else None)
         self.sp_handler = self.sp_handler or (DeepSpeedSequenceParallelConfig() if self.sp_enabled else None)
 
     @property
@@ -315,6 +340,7 @@ class ParallelismConfig:
                 if rest % size == 0
             ]
         fitting = [layout for layout, rest in partial if rest == 1]
+        fitting = [each for each in fitting if each["dp_shard"] * each.get("cp", 1) % self.ep_size == 0] or fitting
         fitting.sort(key=lambda each: (sum(each[axis] != self.sizes[axis] for axis in axes), -each["dp_shard"]))
         return [{axis: size for axis, size in each.items() if size > 1} for each in fitting[:_SUGGESTIONS]]
 

@@ -16,8 +16,13 @@ def tp_plan(model: object) -> Mapping[str, Any]:
     return vars(model).get("_tp_plan") or getattr(type(model), "_tp_plan", None) or {}
 
 
+def ep_plan(model: object) -> Mapping[str, str]:
+    """The same for expert parallelism."""
+    return vars(model).get("_ep_plan") or {}
+
+
 def declare_structure(model: object, no_split: Collection[str], plan: Mapping[str, Any]) -> None:
-    """Make any other model answer the two questions above as a transformers model does."""
+    """Make any other model answer `no_split_modules` and `tp_plan` as a transformers model does."""
     vars(model).update(_no_split_modules=no_split, _tp_plan=plan)
 
 

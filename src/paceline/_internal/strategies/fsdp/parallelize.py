@@ -21,6 +21,7 @@ from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.distributed.mesh import Mesh
 from paceline._internal.strategies.ddp.comm_hooks import reduce_shards_in_8_bits
 from paceline._internal.strategies.fsdp.activation_checkpoint import recompute_activations
+from paceline._internal.strategies.fsdp.expert_plan import ExpertPlan
 from paceline._internal.strategies.fsdp.param_init import Weights
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
 from paceline._internal.strategies.fsdp.submodule_calls import gather_for_submodule_calls
@@ -43,10 +44,12 @@ def shard_model(
     if plugin is not None and layout is not None:
         _check_replication(plugin, mesh)
     precision.prepare_model(model)
-    peers = world if syncs or mesh.sizes["dp_replicate"] * mesh.sizes["tp"] > 1 else Group(device=world.device)
+    experts = ExpertPlan(model, mesh, world, layout)
+    has_copies = mesh.sizes["dp_replicate"] * mesh.sizes["tp"] > 1 or experts.has_copies
+    peers = world if syncs or has_copies else Group(device=world.device)
     weights = Weights(model, peers, precision.dtype is not None, plugin.param_init_fn if plugin else None)
-    plan = TensorPlan(model, mesh, layout.tp_handler if layout else None)
-    units, ignored = _choose_units(model, plugin) if plugin else ([], set())
+    plan = TensorPlan(model, mesh, layout.tp_handler if layout else None, experts.inside)
+    units, ignored = _choose_units(model, plugin, experts) if plugin else ([], set())
     done: set[nn.Module] = set()
     whole: set[nn.Parameter] = set()
     for unit in [*units, model]:
@@ -55,13 +58,16 @@ def shard_model(
         for module in reversed(modules):
             weights.fill(module)
             plan.split(module)
+            experts.split(module)
             weights.free_replaced([module])
-        if plugin is not None:
+        if plugin is not None and unit in experts.units:
+            experts.shard(unit, **_options(mesh, plugin, is_root=False))
+        elif plugin is not None:
             whole |= _weights_to_leave_whole(modules, ignored, plugin.mixed_precision_policy)
             to_shard = [module for module in modules if whole.isdisjoint(module.parameters(recurse=False))]
             precision.before_sharding(model, to_shard, mesh.sizes["dp_shard"] * mesh.sizes["cp"])
-            _shard(unit, mesh, plugin, whole, is_root=unit is model)
-            weights.free_replaced(modules)
+            fully_shard(unit, mesh=mesh.for_fsdp(), ignored_params=whole, **_options(mesh, plugin, unit is model))
+        weights.free_replaced(modules)
     weights.finish()
     if peers is not world:
         broadcast_replicated([*(each for each in model.parameters() if each in whole), *model.buffers()], world)
@@ -80,30 +86,33 @@ def shard_model(
     return names
 
 
-def _choose_units(model: nn.Module, plugin: FullyShardedDataParallelPlugin) -> tuple[list[nn.Module], set[nn.Module]]:
+def _choose_units(
+    model: nn.Module, plugin: FullyShardedDataParallelPlugin, experts: ExpertPlan
+) -> tuple[list[nn.Module], set[nn.Module]]:
     """FSDP's units, and the modules that hold ignored weights."""
     ignored = get_parameters_from_modules(plugin.ignored_modules, model, None)
     units = [unit for unit in find_units(model, plugin.policy_for(model), ignored) if not isinstance(unit, FSDPModule)]
+    units = [unit for unit in units if unit in experts.units or unit not in experts.inside]
     if plugin.activation_checkpointing:
         recompute_activations(units, bool(plugin.activation_checkpointing_offload))
+    for unit, found in experts.units.items():
+        if ignored.intersection(unit.parameters()):
+            raise conflict("ignored_modules", "ep_size", f"One keeps {found.name} whole, and the other spreads it.")
+    units = list(dict.fromkeys([*experts.units, *units]))
     return units, {module for module in model.modules() if ignored.intersection(module.parameters(recurse=False))}
 
 
-def _shard(
-    unit: nn.Module, mesh: Mesh, plugin: FullyShardedDataParallelPlugin, whole: set[nn.Parameter], is_root: bool
-) -> None:
+def _options(mesh: Mesh, plugin: FullyShardedDataParallelPlugin, is_root: bool) -> dict[str, Any]:
+    """The arguments of `fully_shard` that the plugin decides."""
     offload = plugin.cpu_offload
     if isinstance(offload, CPUOffloadPolicy) and mesh.device_mesh.device_type == "cpu":
         offload = dataclasses.replace(offload, pin_memory=False)
-    fully_shard(
-        unit,
-        mesh=mesh.for_fsdp(),
+    return {
         # The backward pass starts with the root, so dropping its weights would save nothing.
-        reshard_after_forward=plugin.reshard_after_forward and not is_root,
-        mp_policy=plugin.mixed_precision_policy or MixedPrecisionPolicy(),
-        offload_policy=offload,
-        ignored_params=whole,
-    )
+        "reshard_after_forward": plugin.reshard_after_forward and not is_root,
+        "mp_policy": plugin.mixed_precision_policy or MixedPrecisionPolicy(),
+        "offload_policy": offload,
+    }
 
 
 def _finish_fsdp(model: Any, plugin: FullyShardedDataParallelPlugin, units: list[nn.Module]) -> None:

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.settings import conflict
 from paceline._internal.core.settings.fsdp import CPU_RAM_EFFICIENT_LOADING
 from paceline._internal.core.torch_private.dtensor import is_dtensor
 from paceline._internal.core.torch_private.fsdp import awaiting_reduction, gathered_weights
@@ -23,9 +24,11 @@ from paceline._internal.runtime.devices import distributed_type_for
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.distributed.mesh import Mesh, connected, mesh_of
 from paceline._internal.runtime.process import DistributedContext
-from paceline._internal.strategies.base import StrategyOptions
+from paceline._internal.strategies.base import RunShape, StrategyOptions
 from paceline._internal.strategies.fsdp import gradients
 from paceline._internal.strategies.fsdp.context_parallel import split_sequences
+from paceline._internal.strategies.fsdp.expert_dispatch import spread_experts
+from paceline._internal.strategies.fsdp.expert_plan import has_experts, refuse_without_experts
 from paceline._internal.strategies.fsdp.parallelize import shard_model
 from paceline._internal.strategies.fsdp.param_init import (
     Weights,
@@ -45,6 +48,7 @@ _sharded_models: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakK
 
 class FSDPStrategy(ShardedStrategyBase):
     state_layout = "dtensor"
+    _has_experts = False
 
     def __init__(self, process: DistributedContext, precision: Precision, options: StrategyOptions) -> None:
         super().__init__(connected(process), precision, options)
@@ -91,6 +95,17 @@ class FSDPStrategy(ShardedStrategyBase):
     def data_group(self) -> Group:
         return self.process.world if self.options.parallelism_config is None else self.mesh.group("dp")
 
+    def configure(self, batch_sizes: Sequence[int], schedulers: Sequence[Any], run: RunShape) -> None:
+        layout = self.options.parallelism_config
+        if (
+            layout is not None
+            and layout.ep_handler
+            and layout.ep_handler.aux_loss_over_ranks
+            and not run.has_equal_steps
+        ):
+            fix = "The loss would depend on the number of processes. Remove one of them."
+            raise conflict("aux_loss_over_ranks", "global_batch_size", fix)
+
     def prepare_model(
         self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], place: bool, evaluation_mode: bool
     ) -> nn.Module:
@@ -104,6 +119,10 @@ class FSDPStrategy(ShardedStrategyBase):
             if must_sync:
                 self._fill_whole(module)
             return super().prepare_model(model, optimizers, place, evaluation_mode)
+        if layout is not None and layout.ep_enabled and not self._has_experts:
+            if not has_experts(module, layout):  # A later model, such as a critic, may be dense.
+                refuse_without_experts(module, layout)
+            self._has_experts = True
         if plugin is not None:
             plugin.translate()
             plugin.set_cpu_offload()
@@ -155,7 +174,10 @@ class FSDPStrategy(ShardedStrategyBase):
 
     def gradient_receivers(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         gathered = [each for each in gathered_weights(self._models) if each.requires_grad]
-        return list(dict.fromkeys([*parameters, *gathered]))
+        experts = spread_experts(self._models)
+        theirs = {each for pair in gathered_weights(experts).items() for each in pair}
+        own = [each for each in dict.fromkeys([*parameters, *gathered]) if each not in theirs]
+        return own + cast(list[torch.Tensor], list(experts.values()))
 
     def teardown(self, released: Sequence[object]) -> None:
         self._partly_whole.clear()

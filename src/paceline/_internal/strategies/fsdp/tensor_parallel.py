@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -37,13 +37,20 @@ _THROUGH_TRANSFORMERS = (
 
 
 class TensorPlan:
-    """Checks the whole plan before anything is split."""
+    """Checks the whole plan before anything is split. It leaves the modules in `experts` to `ep_size`."""
 
-    def __init__(self, model: nn.Module, mesh: Mesh, config: TorchTensorParallelConfig | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        config: TorchTensorParallelConfig | None,
+        experts: Collection[nn.Module] = (),
+    ) -> None:
         config = config or TorchTensorParallelConfig()
         if config.enable_async_tp:
             raise UnsupportedError("enable_async_tp is not supported. Leave it out: the results are the same.")
         self._model, self._mesh, self._size = model, mesh, mesh.sizes["tp"]
+        self._experts = experts
         self._styles: dict[nn.Module, Any] = {}
         self._ties: dict[nn.Module, str] = {}
         self._shards: dict[str, torch.Tensor] = {}
@@ -76,7 +83,8 @@ class TensorPlan:
                 module.weight = self._shards.setdefault(self._ties[module], new)
 
     def _match(self, root: nn.Module, plan: Mapping[str, Any], must_match: bool) -> None:
-        modules, parameters = dict(root.named_modules()), dict(root.named_parameters())
+        modules = {name: each for name, each in root.named_modules() if each not in self._experts}
+        parameters = [name for name, _ in root.named_parameters() if name.rpartition(".")[0] in modules]
         for pattern, style in plan.items():
             matches = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+")).fullmatch
             names = list(filter(matches, modules))
