@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 
 from paceline._internal.accelerator.checkpointing import Checkpointing
 from paceline._internal.accelerator.collectives import Collectives
+from paceline._internal.accelerator.monitoring import Monitoring
 from paceline._internal.accelerator.parallelism import Parallelism
 from paceline._internal.accelerator.preparing import Preparing
 from paceline._internal.accelerator.state import AcceleratorState, GradientState
 from paceline._internal.accelerator.state_plugins import FIXED_PLUGINS
 from paceline._internal.accelerator.stepping import Stepping
-from paceline._internal.accelerator.tracking import Tracking
 from paceline._internal.checkpoint.dataloader_state import ResumePoint
 from paceline._internal.core.enums import DistributedType
 from paceline._internal.core.errors import SettingError
@@ -54,7 +54,7 @@ _ONE = _Default(1)
 _UNSET: Any = object()
 
 
-class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Parallelism):
+class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Monitoring, Parallelism):
     """Runs a plain PyTorch training loop on whatever hardware the script was started on.
 
     Where an argument is left out, a launch flag, the environment or the config file may set it.
@@ -100,6 +100,9 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
             names of those to try. `optimization_report()` gives the outcome.
         memory_budget: Recompute as many of a model's blocks as it takes to fit into this share of the device, such as
             0.8 or `"80%"`, or this size, such as `"20GB"`.
+        report_every: Print the loss and `throughput()` after every so many optimizer steps, send them to the trackers,
+            and record them in `project_dir` for `paceline report`.
+        peak_flops: One device's peak operations a second, such as `989e12`, for the MFU. Default: from a table of GPUs.
         fp8_config: The FP8 backend and its options.
         kwarg_handlers: Another spelling of `kwargs_handlers`.
         strategy: Your own way to combine the ranks' gradients, in place of DDP. See `paceline.strategies`.
@@ -167,6 +170,8 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         optimize: bool | str | Sequence[str] | None = None,
         memory_budget: float | str | None = None,
         replica_check_every: int | None = None,
+        report_every: int | None = None,
+        peak_flops: float | None = None,
         fp8_config: Mapping[str, Any] | None = None,
         kwarg_handlers: Sequence[KwargsHandler] | None = None,
     ) -> None:
@@ -213,6 +218,7 @@ class Accelerator(Preparing, Stepping, Collectives, Checkpointing, Tracking, Par
         self._set_up_optimizing(optimize, memory_budget)
         self._set_up_checkpointing(checkpoint_every)
         self._set_up_tracking(log_with)
+        self._set_up_monitoring(report_every, peak_flops)
         if is_recording():
             # Under `paceline check`, leave the user's real checkpoints alone.
             vars(self).update(dict.fromkeys(("save", "save_model", "save_state"), save_nothing))

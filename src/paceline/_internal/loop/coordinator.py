@@ -212,6 +212,8 @@ class StepCoordinator(LoaderListener, StepControl):
             loss = scaling.scale(loss, [each.optimizer for each in self.prepared.optimizers])
         with self._discarding_if_weightless(call):
             self.strategy.backward(loss, call.ends_step, **options)
+        for method in self.callbacks.after_backward:
+            method()
         if correction is not None:
             self.strategy.scale_gradients(call.parameters(), correction)
         policy.after_backward(current)

@@ -74,6 +74,12 @@ class TrackerSession:
             with self._surviving(tracker):
                 tracker.log(values, step=step, **options.get(tracker.name, {}))
 
+    def log_beside_script(self, values: Values, step: int) -> None:
+        """W&B drops values whose step is lower than the last, so these join the script's next ones instead."""
+        for tracker in self.trackers:
+            with self._surviving(tracker):
+                tracker.log(values, **{"commit": False} if tracker.name == "wandb" else {"step": step})
+
     def finish(self) -> None:
         for tracker in self.trackers:
             with self._surviving(tracker):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -63,6 +64,18 @@ def choose_gradient_dtypes(model: nn.Module) -> None:
     for unit in _units([model]):
         for group in _groups(unit):
             group._init_mp_dtypes()
+
+
+def wrap_gathering(models: Iterable[nn.Module], around: Callable[[Callable[[], Any]], Any]) -> bool:
+    """Units call `around(gather)` to get their weights for a forward pass. Returns whether there is any unit."""
+    groups = [group for unit in _units(models) for group in _groups(unit)]
+    for group in groups:
+        group.pre_forward = functools.partial(_gather_inside, around, weakref.ref(group))
+    return bool(groups)
+
+
+def _gather_inside(around: Callable[..., Any], group: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+    return around(lambda: type(group()).pre_forward(group(), *args, **kwargs))
 
 
 def mark_as_managed(model: nn.Module) -> None:

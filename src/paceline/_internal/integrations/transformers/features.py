@@ -44,6 +44,7 @@ FEATURES = (
     Feature("reference_models", "Sharding TRL's reference models with FSDP", "trl.models.utils"),
     Feature("oldest_release", "Mending the accumulation and the resuming of transformers 4.46"),
     Feature("second_training", "Refusing a second train() on a used DeepSpeed engine"),
+    Feature("monitoring", "Reporting the throughput in Trainer's steps, folder and trackers"),
     Feature("global_batch", "Training with a global batch size"),
     Feature("fetching_ahead", "Leaving the right repeats out of gather(with_grad=True)"),
     Feature("context_parallel", "Joining the evaluation loss of a split sequence"),

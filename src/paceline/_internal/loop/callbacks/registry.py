@@ -30,6 +30,9 @@ class InternalCallback(Callback):
     def after_add(self, loop: Any) -> None:
         """The script has added this callback to the Accelerator that has this `StepCoordinator`."""
 
+    def after_backward(self) -> None:
+        """A backward pass is over, with any averaging of gradients that belongs to it."""
+
     def before_optimizer_step(self) -> None:
         """One optimizer is about to step. Unlike `on_before_optimizer_step`, this does not unscale the gradients."""
 
@@ -74,6 +77,7 @@ class CallbackList:
     before_iteration: Methods = ()
     after_iteration: Methods = ()
     before_save: Methods = ()
+    after_backward: Methods = ()
     before_optimizer_step: Methods = ()
 
     def __init__(self) -> None:

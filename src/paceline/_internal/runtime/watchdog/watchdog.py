@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from types import TracebackType
@@ -45,6 +46,8 @@ _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote pr
 _log = logging.getLogger(__name__)
 
 _watchdog: Watchdog | None = None
+# Their `on_stall(report)` is called on another thread, on the rank that makes a report.
+stall_listeners: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def start_watchdog(
@@ -265,6 +268,10 @@ class Watchdog:
 
     def _report(self, wait: Wait, places: str, protocol: StoreProtocol | None = None) -> None:
         headline = f"rank {self._rank_info.rank} has waited {wait.seconds:.0f} s for other ranks"
+        for listener in list(stall_listeners):  # On a thread of its own, since a hung disk may be the very cause.
+            writer = threading.Thread(target=listener.on_stall, args=(f"{headline}.\n{places}",), daemon=True)
+            writer.start()
+            writer.join(_SECONDS_BETWEEN_POLLS)
         if self._ends_job:
             self._end_job(f"The job has stalled: {headline}, and end_on_stall is set.\n{places}", protocol)
         _say(f"{headline}. The job goes on; --end_on_stall would end it.\n{places}")

@@ -1,0 +1,1 @@
+"""Measuring a training loop: its throughput, its slow ranks and its FLOPs."""
