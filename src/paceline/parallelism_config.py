@@ -5,6 +5,7 @@ from paceline._internal.strategies.parallelism_config import (
     ParallelismConfig,
     TorchContextParallelConfig,
     TorchExpertParallelConfig,
+    TorchPipelineParallelConfig,
     TorchTensorParallelConfig,
 )
 
@@ -13,5 +14,6 @@ __all__ = [
     "ParallelismConfig",
     "TorchContextParallelConfig",
     "TorchExpertParallelConfig",
+    "TorchPipelineParallelConfig",
     "TorchTensorParallelConfig",
 ]

@@ -12,7 +12,7 @@ from torch import nn
 
 from paceline._internal.accelerator.base import AcceleratorBase
 from paceline._internal.core.attributes import require_unchanged
-from paceline._internal.core.errors import UnsupportedError, UsageError
+from paceline._internal.core.errors import UsageError
 from paceline._internal.strategies.deepspeed.engine import DeepSpeedEngineWrapper
 from paceline._internal.strategies.deepspeed.plugin import DeepSpeedPlugin
 from paceline._internal.strategies.parallelism_config import ParallelismConfig
@@ -92,8 +92,8 @@ class Parallelism(AcceleratorBase):
 
     @property
     def pipeline_parallel_rank(self) -> int:
-        """Raises: the mesh has no pipeline axis."""
-        raise UnsupportedError("The mesh has no pipeline axis. For pipelined inference, use prepare_pippy.")
+        """This process's rank along the mesh's `pp` axis."""
+        return self._rank_along("pp")
 
     def maybe_context_parallel(
         self,

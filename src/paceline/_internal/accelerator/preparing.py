@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 from paceline._internal.accelerator.data_loaders import DataLoaders
 from paceline._internal.accelerator.handlers import Handlers
 from paceline._internal.accelerator.optimizing import Optimizing
-from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.errors import SettingError, UnsupportedError, UsageError
+from paceline._internal.core.forward_wrappers import wrap_forward
 from paceline._internal.data.api import DataLoaderDispatcher, DataLoaderShard
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.data.samplers import BatchSamplerShard
@@ -27,6 +28,7 @@ from paceline._internal.runtime.uncalled_methods import warn_of_uncalled_methods
 from paceline._internal.strategies.base import RunShape
 from paceline._internal.strategies.compilation import compile_model
 from paceline._internal.strategies.deepspeed.wrappers import DummyOptim, DummyScheduler
+from paceline._internal.strategies.model_loss import LossForward, LossFunction
 from paceline._internal.strategies.placement import check_optimizer, check_placement, has_device_map
 from paceline._internal.strategies.unwrap import extract_model_from_parallel, has_fsdp1, is_compiled_module
 
@@ -97,7 +99,11 @@ class Preparing(DataLoaders, Handlers, Optimizing):
         return results[0] if len(results) == 1 else tuple(results)
 
     def prepare_model(
-        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+        self,
+        model: nn.Module,
+        device_placement: bool | None = None,
+        evaluation_mode: bool = False,
+        loss_fn: LossFunction | None = None,
     ) -> nn.Module:
         """Prepare one model.
 
@@ -105,7 +111,13 @@ class Preparing(DataLoaders, Handlers, Optimizing):
             model: The model.
             device_placement: Whether to move it to the device. Default: as the Accelerator was told.
             evaluation_mode: Give it only its device and its precision, and do not wrap or shard it for training.
+            loss_fn: For a model that does not compute its loss, as a pipeline needs. `model(inputs, labels=labels)`
+                then returns `loss_fn(output, labels)` as `.loss`, and the model's own result as `.output`.
         """
+        if loss_fn is not None:
+            if self._strategy.is_prepared(model):
+                raise UsageError("This model is prepared already, so it cannot take a loss_fn. Pass it the first time.")
+            wrap_forward(extract_model_from_parallel(model, keep_torch_compile=False), LossForward, loss_fn)
         return self._prepare_model(model, device_placement, evaluation_mode, **self._beside or {})
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> AcceleratedOptimizer:
@@ -248,7 +260,7 @@ class Preparing(DataLoaders, Handlers, Optimizing):
             self._note_ddp_handler_is_read()
             model = strategy.prepare_model(model, [*optimizers, *self._optimizers], place, evaluation_mode)
             if not was_compiled:
-                model = compile_model(model, self.state.dynamo_plugin)
+                model = compile_model(model, self.state.dynamo_plugin, strategy.blocks_to_compile(model))
         allow_checked_extra_state(bare)
         if self._optimizations is not None and not evaluation_mode:
             self._optimizations.add(model)

@@ -20,11 +20,12 @@ from paceline._internal.core.nested import tensors_in
 from paceline._internal.core.torch_private.dcp import METADATA_TYPES, read_into, unflatten
 from paceline._internal.core.torch_private.dtensor import is_dtensor
 from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.strategies.state.elsewhere import is_elsewhere
 from paceline._internal.strategies.state.saved import Address, Destination, SavedState, map_tensors, outline_of
 
 
 def is_sharded(state: Any) -> bool:
-    return any(map(is_dtensor, tensors_in(state)))
+    return any(is_dtensor(each) or is_elsewhere(each) for each in tensors_in(state))
 
 
 def key_of(root: str | None, address: Address) -> str:
@@ -40,6 +41,8 @@ def split(root: str, state: Any) -> tuple[Any, Any, list[torch.Tensor]]:
     addresses: dict[str, Address] = {}
 
     def take(address: Address, tensor: Any) -> None:
+        if is_elsewhere(tensor):
+            return
         key = key_of(root, address)
         if key in tensors:
             raise CheckpointError(f"Two tensors of a sharded state are both called {key}. Rename one.")
@@ -59,8 +62,9 @@ def plan_flattened(root: str, state: Any) -> tuple[Any, list[Any]]:
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
     planner = DefaultSavePlanner()
-    planner.set_up_planner({root: map_tensors(lambda _, tensor: tensor.detach(), state)})
+    planner.set_up_planner({root: map_tensors(lambda _, each: each if is_elsewhere(each) else each.detach(), state)})
     plan = planner.create_local_plan()
+    plan = dataclasses.replace(plan, items=[i for i in plan.items if not is_elsewhere(planner.state_dict[i.index.fqn])])
     return plan, [_plain(planner.resolve_data(item)) for item in plan.items]
 
 
@@ -121,7 +125,8 @@ class Reader(SavedState):
             target = destination(address, saved) if destination else None
             # Not the outline's shape: each node writes its own, and extra state may differ in length between ranks.
             target = torch.empty(self._entries[key].size, dtype=saved.dtype, device="cpu") if target is None else target
-            wanted[key] = target.detach()
+            if not is_elsewhere(target):
+                wanted[key] = target.detach()
             return target
 
         state = map_tensors(place, self.outline)

@@ -12,6 +12,7 @@ from paceline._internal.checkpoint.errors import CheckpointError, ModelMismatchE
 from paceline._internal.checkpoint.serialization import identity
 from paceline._internal.core.torch_private.module import has_custom_loading
 from paceline._internal.optim.state import state_mismatch
+from paceline._internal.strategies.state.elsewhere import is_elsewhere
 from paceline._internal.strategies.state.model_tensors import bare, is_extra_state
 from paceline._internal.strategies.state.saved import SavedState
 from paceline._internal.strategies.unwrap import without_compile_prefix
@@ -59,7 +60,7 @@ def check_model(
 
 def require_memory(live: Mapping[str, Any], sources: Mapping[str, str]) -> None:
     for name in sources:
-        if getattr(live.get(name), "is_meta", False):
+        if getattr(live.get(name), "is_meta", False) and not is_elsewhere(live[name]):
             raise CheckpointError(
                 f"{name} is on the meta device, so it has no memory to load into. Nothing was loaded. Call "
                 "model.to_empty(device=...) before building the optimizer, or use load_checkpoint_and_dispatch."

@@ -38,7 +38,8 @@ def state_mismatch(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> str |
         for index, (parameter, key) in enumerate(zip(group["params"], saved["params"], strict=False)):
             for name, value in state_dict["state"].get(key, {}).items():
                 is_comparable = isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(parameter)
-                if name in ELEMENTWISE_STATE and is_comparable and value.shape != parameter.shape:
+                # An empty parameter stands for one that another rank holds, and checks.
+                if name in ELEMENTWISE_STATE and is_comparable and parameter.numel() and value.shape != parameter.shape:
                     label = f" ({group['param_names'][index]})" if "param_names" in group else ""
                     return (
                         f"Parameter {index}{label} of the optimizer's group {number} has the shape "

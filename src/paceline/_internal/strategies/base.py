@@ -64,6 +64,11 @@ class Strategy:
         """One rank for each shard of the data, this one among them. Its rank in the group is the shard's number."""
         return self.process.world
 
+    @property
+    def stage_size(self) -> int:
+        """How many ranks hold each layer, whole or in shards. Only in a pipeline is that not all of them."""
+        return self.process.world.size
+
     def takes_as_optimizer(self, value: object) -> bool:
         return isinstance(value, torch.optim.Optimizer)
 
@@ -81,6 +86,10 @@ class Strategy:
             model.to(self.process.device)
         self.precision.prepare_model(model)
         return model
+
+    def blocks_to_compile(self, model: nn.Module) -> Sequence[nn.Module] | None:
+        """Those of a prepared model, if its forward as a whole cannot be compiled."""
+        return None
 
     def is_prepared(self, model: nn.Module) -> bool:
         """Whether this is a wrapper that must not be wrapped again."""

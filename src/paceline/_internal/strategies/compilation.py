@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -73,8 +74,8 @@ class TorchDynamoPlugin(KwargsHandler):
         return {name: value for name, value in arguments.items() if value is not None}
 
 
-def compile_model(model: nn.Module, plugin: TorchDynamoPlugin) -> nn.Module:
-    """Compile what a strategy returned, unless it is compiled already."""
+def compile_model(model: nn.Module, plugin: TorchDynamoPlugin, blocks: Sequence[nn.Module] | None = None) -> nn.Module:
+    """Compile what a strategy returned, or only these blocks of it, unless it is compiled already."""
     arguments = plugin.to_kwargs()
     if "backend" not in arguments or plugin.disable or has_compiled_regions(model):
         return model
@@ -84,8 +85,11 @@ def compile_model(model: nn.Module, plugin: TorchDynamoPlugin) -> nn.Module:
     units = fsdp_units(bare)
     if uses_cuda_graphs(arguments):
         guard_gradients(bare, units)
+    if blocks is not None:
+        for block in blocks:
+            compile_in_place(block, arguments)
     # Gathering a block's weights is a break in any graph that spans blocks.
-    if plugin.use_regional_compilation or (units and plugin.fullgraph):
+    elif plugin.use_regional_compilation or (units and plugin.fullgraph):
         if getattr(getattr(bare, "config", None), "use_cache", False) is True:
             warn(
                 "With a key-value cache each block is compiled anew, and torch leaves those after the eighth "

@@ -103,6 +103,42 @@ class TorchExpertParallelConfig:
 
 
 @dataclass
+class TorchPipelineParallelConfig:
+    """Options of pipeline parallelism. Those left out come from the launcher's `--parallelism_config_pp_*`.
+
+    Args:
+        schedule: `1f1b`, the default, or `interleaved`, which gives each rank several smaller stages.
+        num_microbatches: The most parts that a batch is cut into. Default: four times `pp_size`.
+        stages_per_rank: With the interleaved schedule. Default: 2.
+        split_points: The names of the blocks that begin the second and later stages. Default: balance their costs.
+        shared_modules: The names of modules or weights that every rank holds, because several stages use them.
+        return_outputs: Give every rank the model's other outputs, such as the logits, in training too. They take
+            memory, and no gradient.
+    """
+
+    schedule: str | None = None
+    num_microbatches: int | None = None
+    stages_per_rank: int | None = None
+    split_points: Sequence[str] | None = None
+    shared_modules: Sequence[str] | None = None
+    return_outputs: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name in (each.name for each in dataclasses.fields(self)):
+            value = _setting(f"pp_{name}").resolve(getattr(self, name)).value
+            setattr(self, name, value.split(",") if value and name in ("split_points", "shared_modules") else value)
+        if (self.stages_on_each_rank > 1) != (self.schedule == "interleaved"):
+            raise SettingError(
+                f"stages_per_rank={self.stages_per_rank} does not fit the schedule {self.schedule}. The interleaved "
+                "one takes 2 or more, and 1f1b has 1."
+            )
+
+    @property
+    def stages_on_each_rank(self) -> int:
+        return self.stages_per_rank or (2 if self.schedule == "interleaved" else 1)
+
+
+@dataclass
 class DeepSpeedSequenceParallelConfig:
     """Options of DeepSpeed's Ulysses. Those left out come from the launcher's `--parallelism_config_sp_*`.
 
@@ -148,6 +184,7 @@ class ParallelismConfig:
             If `dp_shard_size` is left out, that becomes the least that `ep_size` needs.
         pp_size: Ranks that each hold some of the model's layers, as the stages of a pipeline.
         ep_handler: Options of expert parallelism.
+        pp_handler: Options of pipeline parallelism.
 
     Example:
         ```python
@@ -171,6 +208,7 @@ class ParallelismConfig:
     ep_size: int = None  # type: ignore[assignment]
     pp_size: int = None  # type: ignore[assignment]
     ep_handler: TorchExpertParallelConfig | None = None
+    pp_handler: TorchPipelineParallelConfig | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"ep_size": 1, "pp_size": 1} | state)  # The first release's pickles have neither.
@@ -185,6 +223,7 @@ class ParallelismConfig:
         if self.cp_enabled and self.sp_enabled:
             raise SettingError("cp_size and sp_size are two ways to split sequences. Keep one of them.")
         self.tp_handler = self.tp_handler or (TorchTensorParallelConfig() if self.tp_enabled else None)
+        self.pp_handler = self.pp_handler or (TorchPipelineParallelConfig() if self.pp_enabled else None)
         self.cp_handler = self.cp_handler or (TorchContextParallelConfig() if self.cp_enabled else None)
         self.ep_handler = self.ep_handler or (TorchExpertParallelConfig() if self.ep_enabled else None)
         self.sp_handler = self.sp_handler or (DeepSpeedSequenceParallelConfig() if self.sp_enabled else None)
@@ -223,7 +262,9 @@ class ParallelismConfig:
 
     @property
     def needs_fsdp(self) -> bool:
-        """Whether FSDP averages the gradients. DDP cannot do that for split layers."""
+        """Whether FSDP averages the gradients. DDP cannot do that for split layers or for stages."""
+        if self.pp_enabled:
+            return True
         return self.dp_shard_enabled or self.cp_enabled or (self.tp_enabled and self.dp_replicate_enabled)
 
     @property

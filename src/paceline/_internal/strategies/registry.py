@@ -27,6 +27,11 @@ class _Entry(NamedTuple):
 _OTHER_THAN_DDP = (
     _Entry("XLA", "xla.strategy:XLAStrategy", lambda process, _: process.device.type == "xla"),
     _Entry("DeepSpeed", "deepspeed.strategy:DeepSpeedStrategy", lambda _, asked: asked.deepspeed_plugin is not None),
+    _Entry(
+        "pipeline parallelism",
+        "pipeline.strategy:PipelineStrategy",
+        lambda _, asked: asked.parallelism_config is not None and asked.parallelism_config.pp_enabled,
+    ),
     _Entry("FSDP", "fsdp.strategy:FSDPStrategy", lambda _, asked: asked.fsdp_plugin is not None),
     _Entry(
         "tensor parallelism",

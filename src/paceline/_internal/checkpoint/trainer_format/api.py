@@ -81,7 +81,7 @@ def load_fsdp_model(
     Returns:
         Empty lists of missing and unexpected keys, since any of either is an error.
     """
-    StateAccess(process.current()).allocate(model)
+    (_access_to_stages(accelerator) or StateAccess(process.current())).allocate(model)
     saved, live = TrainerFiles(input_dir, FSDP_MODEL_NAME, model_index, "model").open(), live_tensors(model)
     if adapter_only and matching.match_names(live, saved).keys() != live.keys():
         live = _model_tensors(model, adapter_only)
@@ -113,6 +113,8 @@ def save_fsdp_optimizer(
         use_dcp: False lets each rank write its shards without coordination. Only the same layout can load them.
     """
     names, own = _parameter_names(optimizer, model), optimizer.state_dict()
+    if (stages := _access_to_stages(accelerator)) is not None:
+        own = stages.get_optimizer_state(optimizer, process.current().world, [0]).state_dict
     state = {
         "state": {names[index]: each for index, each in own["state"].items()},
         "param_groups": [{**each, "params": [names[at] for at in each["params"]]} for each in own["param_groups"]],
@@ -147,7 +149,8 @@ def load_fsdp_optimizer(
     saved.outline = {"state": {}, **saved.outline}  # Flattening drops an empty dict.
     if [name for group in saved.outline["param_groups"] for name in group["params"]] != names:
         raise SettingError(f"The optimizer saved in {saved.source} has other weights. Build the same one.")
-    on_all(f"load {saved.source}", lambda: StateAccess(process.current()).set_optimizer_state(optimizer, saved))
+    access = _access_to_stages(accelerator) or StateAccess(process.current())
+    on_all(f"load {saved.source}", lambda: access.set_optimizer_state(optimizer, saved))
 
 
 def merge_fsdp_weights(
@@ -178,6 +181,12 @@ def merge_fsdp_weights(
             shutil.rmtree(shards)
 
     on_main(f"write into {output}", lambda: write(state))
+
+
+def _access_to_stages(accelerator: Any) -> StateAccess | None:
+    """The strategy's own, if ranks hold different layers."""
+    strategy = getattr(accelerator, "_strategy", None)
+    return strategy.state if strategy and strategy.stage_size < strategy.process.world.size else None
 
 
 def _is_whole(fsdp_plugin: Any) -> bool:

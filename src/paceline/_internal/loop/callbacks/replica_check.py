@@ -130,7 +130,7 @@ class ReplicaCheck(InternalCallback):
             for name, parameter in strategy.replicated_parameters(model).items():
                 if parameter in trained and _is_plain(weight := local_tensor(parameter.detach())):
                     shard, shards = _shard_of(parameter)
-                    kind = shard, strategy.process.world.size // shards, weight.device
+                    kind = shard, strategy.stage_size // shards, weight.device
                     parts.setdefault(kind, {})[f"{name} of model {index}" if len(models) > 1 else name] = weight
         for (shard, copies, _), weights in parts.items():
             if copies > 1:

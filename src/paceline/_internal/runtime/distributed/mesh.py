@@ -25,6 +25,7 @@ _JOINED_AXES = {
     "dp": ("dp_replicate", "dp_shard"),
     "dp_shard_cp": ("dp_shard", "cp"),
     "dp_cp": ("dp_replicate", "dp_shard", "cp"),
+    "stage": AXES[1:],
 }
 
 
@@ -59,17 +60,19 @@ class Mesh:
         self.device_mesh = init_device_mesh(joined.device.type, shape, mesh_dim_names=names)
         self._views = {name: self.device_mesh[name] for name in names}
         for name, parts in _JOINED_AXES.items():
-            self._views[name] = flatten_mesh(self.device_mesh[tuple(part for part in parts if part in names)], name)
+            if name != "stage" or "pp" in names:
+                present = tuple(part for part in parts if part in names)
+                self._views[name] = flatten_mesh(self.device_mesh[present], name)
         for view in self._views.values():
             new_groups.follow_world_timeout(joined.world, view.get_group())
         self._by_ranks: dict[tuple[int, ...], Group] = {}
-        self._groups = {name: self._wrap(name) for name in ("dp", "dp_cp", "cp", "tp", "pp")}
+        self._groups = {name: self._wrap(name) for name in ("dp", "dp_cp", "cp", "tp", "pp", "stage")}
 
     def __getitem__(self, axis: str) -> DeviceMesh:
         return self._views[axis]
 
     def group(self, axis: str) -> Group:
-        """This rank's neighbours along `dp`, `dp_cp`, `cp`, `tp` or `pp`."""
+        """This rank's neighbours along `dp`, `dp_cp`, `cp`, `tp` or `pp`, or all ranks of its pipeline `stage`."""
         return self._groups[axis]
 
     def rank(self, axis: str) -> int:

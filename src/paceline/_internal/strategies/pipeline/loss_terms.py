@@ -1,0 +1,120 @@
+"""Finding what a micro-batch's loss is a mean over, so that the batch's loss is the one that a single call gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from paceline._internal.core.errors import UnsupportedError
+from paceline._internal.core.torch_private.pytree import tree_leaves
+from paceline._internal.strategies.pipeline.microbatches import Batch
+
+_DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
+_FLOORS = ("clamp", "clamp_min", "clip", "maximum")
+_NONLINEAR = ("sqrt", "rsqrt", "log", "log10", "log1p", "exp", "pow", "__pow__", "square")
+NOT_A_MEAN = (
+    "The model's loss is neither a sum over the samples nor a mean over samples or tokens, so a pipeline cannot put it "
+    "together from micro-batches. Losses that compare samples with each other, and sums of means over different "
+    "things, are such. Divide every term by the same count, set num_microbatches=1 in pp_handler, or train without "
+    "pp_size."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Mean:
+    """A term that is a mean over `count` things. `usual` is near the count of a micro-batch that has any."""
+
+    count: Any
+    usual: Any
+
+
+_SUM, _OTHER = Mean(None, None), Mean(None, None)
+
+
+class LossTerms(TorchFunctionMode):
+    """Watches the end of a forward pass, and notes which means and sums each scalar is made of. It reads no value."""
+
+    def __init__(self, batch: Batch, shifts_labels: bool) -> None:
+        super().__init__()
+        self._batch, self._shifts_labels = batch, shifts_labels
+        self._items = batch.kwargs.get("num_items_in_batch")
+        # Keyed by `id`. The tensors are held, so that no other takes theirs.
+        self._terms: dict[int, tuple[torch.Tensor, list[Mean]]] = {}
+        self._before_floor: dict[int, torch.Tensor] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        terms = None
+        if name in _DIVISIONS and len(args) == 2 and self._terms_of(args[0]) == [_SUM] and self._is_count(args[1]):
+            divisor = args[1]
+            terms = [Mean(self._before_floor.get(id(divisor), divisor), divisor + (divisor < 1))]
+            args = args[0], divisor + (divisor == 0)  # A micro-batch may be empty where the batch is not.
+        result = function(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.ndim == 0 and args:
+            self._terms[id(result)] = result, terms or self._derive(name, args, kwargs)
+            if name in _FLOORS and isinstance(args[0], torch.Tensor):
+                self._before_floor[id(result)] = args[0]
+            elif name in ("to", "float") and id(args[0]) in self._before_floor:
+                self._before_floor[id(result)] = self._before_floor[id(args[0])]
+        return result
+
+    def looks_like_a_sum(self, loss: torch.Tensor) -> bool:
+        terms = self._terms_of(loss)
+        return terms == [_SUM] if terms else self._items is not None
+
+    def means_in(self, loss: torch.Tensor) -> list[Mean] | None:
+        """At least one, or None if the loss is no linear function of its means."""
+        terms = self._terms_of(loss)
+        return None if _OTHER in terms else [each for each in terms if each is not _SUM] or [self._by_labels()]
+
+    def _terms_of(self, value: Any) -> list[Mean]:
+        return self._terms.get(id(value), (None, []))[1]
+
+    def _is_count(self, value: Any) -> bool:
+        is_scalar = value.ndim == 0 and not value.requires_grad if isinstance(value, torch.Tensor) else True
+        return is_scalar and value is not self._items
+
+    def _derive(self, name: str, args: Any, kwargs: Any) -> list[Mean]:
+        inherited = list(dict.fromkeys(term for leaf in tree_leaves(args) for term in self._terms_of(leaf)))
+        first, reduction = args[0], kwargs.get("reduction", name)
+        if name in _NONLINEAR and any(each is not _SUM for each in inherited):
+            return [_OTHER]
+        if inherited or not isinstance(first, torch.Tensor):
+            return inherited
+        if reduction == "mean" and name in ("cross_entropy", "nll_loss"):
+            return [_over_targets(first, args[1], kwargs)]
+        if reduction in ("mean", "batchmean"):
+            count = len(first) if reduction == "batchmean" or name == "ctc_loss" else first.numel()
+            return [Mean(count, max(count, 1))]
+        return [_SUM] * (reduction == "sum")
+
+    def _by_labels(self) -> Mean:
+        """For a loss that a fused kernel has computed."""
+        shifted, labels = (self._batch.kwargs.get(name) for name in ("shift_labels", "labels"))
+        tokens = labels if shifted is None else shifted
+        if not isinstance(tokens, torch.Tensor) or tokens.ndim < 2 or tokens.is_floating_point():
+            return Mean(self._batch.rows, self._batch.rows)
+        return Mean((tokens[..., int(self._shifts_labels and shifted is None) :] != -100).sum(), tokens.numel())
+
+
+def _over_targets(scores: torch.Tensor, targets: torch.Tensor, options: dict[str, Any]) -> Mean:
+    if targets.is_floating_point():  # They are probabilities.
+        count = scores.numel() // scores.shape[scores.ndim > 1]
+        return Mean(count, count)
+    counted, weights = targets != options.get("ignore_index", -100), options.get("weight")
+    return Mean((counted if weights is None else weights[targets * counted] * counted).sum(), max(targets.numel(), 1))
+
+
+def require_proportional(counts: Sequence[Sequence[torch.Tensor]]) -> None:
+    """One weight for each micro-batch must serve all its terms. This waits for the device if there are several."""
+    if len(counts) > 1 and max(map(len, counts)) > 1:
+        if len(set(map(len, counts))) > 1:
+            raise UnsupportedError(NOT_A_MEAN)
+        table = torch.stack([torch.stack(list(each)) for each in counts])
+        shares = table / table.sum(0).clamp(min=1e-30)
+        if not torch.allclose(shares, shares[:, :1].expand_as(shares), atol=1e-5):
+            raise UnsupportedError(NOT_A_MEAN)
