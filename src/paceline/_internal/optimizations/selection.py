@@ -101,7 +101,9 @@ class Selection:
     def _obstacle(self, optimization: Optimization) -> str | None:
         if self._strategy.process.device.type == "xla":
             return "XLA compiles whole steps itself"
-        of_strategy = self._strategy.obstacle_to_trials(bare(self.prepared)) if optimization.needs_trials else None
+        # In a pipeline, no optimisation can count on the whole model being on this rank.
+        asks = optimization.needs_trials or self._strategy.stage_size < self._strategy.process.world.size
+        of_strategy = self._strategy.obstacle_to_trials(bare(self.prepared)) if asks else None
         return optimization.obstacle() or of_strategy
 
     def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -16,6 +16,8 @@ WRAP_MODEL = "_wrap_model"
 SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
 # `(trainer, checkpoint)` runs on every rank once the model is prepared. Without a checkpoint it gets None.
 LOAD_OPTIMIZER = "_load_optimizer_and_scheduler"
+# `(trainer, output_dir, state_dict)` writes the model for `from_pretrained`.
+SAVE_WEIGHTS = "_save"
 _EXTENSIONS = "_paceline_extensions"
 
 

@@ -45,6 +45,7 @@ FEATURES = (
     Feature("oldest_release", "Mending the accumulation and the resuming of transformers 4.46"),
     Feature("second_training", "Refusing a second train() on a used DeepSpeed engine"),
     Feature("monitoring", "Reporting the throughput in Trainer's steps, folder and trackers"),
+    Feature("pipeline", "Counting the tokens and saving the weights of a pipeline"),
     Feature("global_batch", "Training with a global batch size"),
     Feature("fetching_ahead", "Leaving the right repeats out of gather(with_grad=True)"),
     Feature("context_parallel", "Joining the evaluation loss of a split sequence"),

@@ -47,7 +47,7 @@ class BatchRun:
             if other ranks count on this one's collectives.
         is_sum: The micro-batches' losses add up. Otherwise they are means.
         loss_scale: fp16's, if any.
-        divisor: Stands in for the batch's total count, which is known only at the end.
+        divisor: Stands in for the batch's total count, which is known only at the end. Default: a rough guess.
     """
 
     part: LocalPart
@@ -108,8 +108,7 @@ class BatchRun:
         result.loss = loss.detach()
         result.counts = [_on_device(each.count, loss) for each in means or ()]
         first = (means or [Mean(1, 1)])[0]
-        if self.divisor is None:
-            self.divisor = _on_device(first.usual * len(self.batches), loss)
+        self.divisor = _on_device(first.usual * len(self.batches) if self.divisor is None else self.divisor, loss)
         weight = _on_device(first.count, loss) / self.divisor
         return [loss * (weight * self.loss_scale)] if self.shape.trains else []
 

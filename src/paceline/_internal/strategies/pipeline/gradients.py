@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.weak import TensorWeakRef
 
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.torch_private.dtensor import is_dtensor, local_tensor
 from paceline._internal.core.torch_private.fsdp_gradients import reduce_gradients, take_unreduced_gradients
+from paceline._internal.core.torch_private.optimizer import version_of
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.fsdp.gradients import scale
 from paceline._internal.strategies.pipeline.local_part import LocalPart
@@ -50,6 +52,7 @@ class StageGradients:
         self._part, self._group, self._keeps_gathered = part, group, keeps_gathered
         self._units = fsdp_units(part.modules)
         self.may_discard = False
+        self._noted: tuple[TensorWeakRef, int] | None = None
         owners = {name: name.rpartition(".")[0] for name, _ in part.model.named_parameters()}
         holders = {name: part.partition.holders[part.model.get_submodule(path)] for name, path in owners.items()}
         self.shared = {name: sorted(ranks) for name, ranks in holders.items() if len(ranks) > 1 and group.rank in ranks}
@@ -105,6 +108,16 @@ class StageGradients:
             weight.grad = gradient.redistribute(placements=weight.placements) if is_split else gradient.to_dense()  # type: ignore[attr-defined]
         self._combine({name: local_tensor(weight.grad) for name, weight in shared.items()}, adds=True)  # type: ignore[arg-type]
         _add(earlier)
+        self.note_gradients()
+
+    def note_gradients(self) -> None:
+        """Whatever changes them from now on is the script."""
+        gradient = next((each.grad for each in self._part.modules.parameters() if each.grad is not None), None)
+        self._noted = None if gradient is None else (TensorWeakRef(gradient), version_of(gradient))
+
+    def has_script_changed_gradients(self) -> bool:
+        noted, self._noted = self._noted, None
+        return noted is not None and (gradient := noted[0]()) is not None and version_of(gradient) != noted[1]
 
     @torch.no_grad()
     def equalise_shared(self) -> None:

@@ -130,9 +130,9 @@ class LocalPart:
             weights = [] if child is None else [each in self.placeholders for each in child.parameters()]
             if child is not None and not (weights and all(weights)):
                 submodule_table(view)[name] = self._view(child, nn.Module()) if any(weights) else child
+        # Among its attributes are a transformers model's configuration and plans.
+        vars(view).update({key: each for key, each in vars(module).items() if not hasattr(view, key)})
         declare_structure(view, no_split_modules(module), tp_plan(module))
-        if hasattr(module, "config"):
-            vars(view)["config"] = module.config
         return view
 
     def _show_absent(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -68,8 +68,10 @@ class LossTerms(TorchFunctionMode):
 
     def means_in(self, loss: torch.Tensor) -> list[Mean] | None:
         """At least one, or None if the loss is no linear function of its means."""
-        terms = self._terms_of(loss)
-        return None if _OTHER in terms else [each for each in terms if each is not _SUM] or [self._by_labels()]
+        terms, rows = self._terms_of(loss), self._batch.rows
+        if means := [each for each in terms if each is not _SUM]:
+            return None if _OTHER in terms else means
+        return [mean_over_labels(self._batch, self._shifts_labels) or Mean(rows, rows)]  # A fused kernel has made it.
 
     def _terms_of(self, value: Any) -> list[Mean]:
         return self._terms.get(id(value), (None, []))[1]
@@ -92,13 +94,14 @@ class LossTerms(TorchFunctionMode):
             return [Mean(count, max(count, 1))]
         return [_SUM] * (reduction == "sum")
 
-    def _by_labels(self) -> Mean:
-        """For a loss that a fused kernel has computed."""
-        shifted, labels = (self._batch.kwargs.get(name) for name in ("shift_labels", "labels"))
-        tokens = labels if shifted is None else shifted
-        if not isinstance(tokens, torch.Tensor) or tokens.ndim < 2 or tokens.is_floating_point():
-            return Mean(self._batch.rows, self._batch.rows)
-        return Mean((tokens[..., int(self._shifts_labels and shifted is None) :] != -100).sum(), tokens.numel())
+
+def mean_over_labels(batch: Batch, shifts_labels: bool) -> Mean | None:
+    """What transformers' losses over tokens count, if the batch has a label for each token."""
+    shifted, labels = (batch.kwargs.get(name) for name in ("shift_labels", "labels"))
+    tokens = labels if shifted is None else shifted
+    if not isinstance(tokens, torch.Tensor) or tokens.ndim < 2 or tokens.is_floating_point():
+        return None
+    return Mean((tokens[..., int(shifts_labels and shifted is None) :] != -100).sum(), tokens.numel())
 
 
 def _over_targets(scores: torch.Tensor, targets: torch.Tensor, options: dict[str, Any]) -> Mean:

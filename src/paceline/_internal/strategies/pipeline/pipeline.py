@@ -7,7 +7,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,12 +17,13 @@ from paceline._internal.core.forward_wrappers import Forward, ForwardWrapper
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import rng
 from paceline._internal.runtime.distributed.group import Group, describe_by_rank
+from paceline._internal.strategies.fsdp.expert_dispatch import spread_experts
 from paceline._internal.strategies.parallelism_config import TorchPipelineParallelConfig
 from paceline._internal.strategies.pipeline import outputs
 from paceline._internal.strategies.pipeline.batch_run import BatchRun
 from paceline._internal.strategies.pipeline.gradients import Held, StageGradients
 from paceline._internal.strategies.pipeline.local_part import LocalPart
-from paceline._internal.strategies.pipeline.loss_terms import NOT_A_MEAN
+from paceline._internal.strategies.pipeline.loss_terms import NOT_A_MEAN, mean_over_labels
 from paceline._internal.strategies.pipeline.microbatches import Batch, refuse_per_layer_work
 from paceline._internal.strategies.pipeline.outputs import TensorSpec, WithheldTensor
 from paceline._internal.strategies.pipeline.schedule import Link, Schedule, Shape, scheduled_count
@@ -94,6 +95,7 @@ class Pipeline:
         self._kinds: dict[object, _Kind] = {}
         self._schedules: dict[bool, Schedule] = {}
         self._calls = 0
+        self._mixes_batches = any(stages.all_gather_object("prepare", bool(spread_experts([part.modules]))))
         _pipelines[part.model] = weakref.ref(self)
 
     def __getstate__(self) -> None:
@@ -119,8 +121,8 @@ class Pipeline:
 
     def _call(self, batch: Batch, autocast: Autocast, has_gradients: bool) -> Any:
         batches = batch.split(self._config.num_microbatches or _MICROBATCHES_PER_RANK * self._stages.size)
-        kind, count, is_new = self._trace(batches, autocast)
-        if is_new:
+        kind, count, is_unprobed = self._trace(batches, autocast)
+        if is_unprobed and count > 1:
             self._probe(kind, batch, autocast)
         if kind.is_sum is None and count > 1:
             raise UnsupportedError(NOT_A_MEAN)
@@ -129,6 +131,8 @@ class Pipeline:
         scaling = self._precision.scaling
         if trains and scaling is not None:
             run.loss_scale = scaling.scaler.scale(torch.ones((), dtype=torch.float32, device=self.part.device))
+        if trains and not run.is_sum and (labelled := mean_over_labels(batch, self._runner.shifts_labels)):
+            run.divisor = labelled.count.clamp(min=1)
         if kind.first.draws:
             run.seed = self._stages.broadcast_object(int(torch.randint(2**62, (), device="cpu")))
         with self.gradients.collecting() if trains else nullcontext(Held()) as held:
@@ -149,14 +153,14 @@ class Pipeline:
                 )
 
     def _trace(self, batches: Sequence[Batch], autocast: Autocast) -> tuple[_Kind, int, bool]:
-        """Also the most micro-batches of any replica, and whether the kind is new. FSDP needs all to trace."""
+        """Also the most micro-batches of any replica, and whether any has yet to probe. FSDP needs all to trace."""
         key = batches[0].signature(), self.part.model.training, torch.is_grad_enabled(), repr(autocast)
         kind, extremes = self._kinds.get(key), (batches[0], batches[-1])
         lacks_shapes = kind is None or any(each.shapes() not in kind.traces for each in extremes)
-        needs = [len(batches), kind is None or kind.batch_dims is None, lacks_shapes]
+        needs = [len(batches), kind is None, kind is None or kind.batch_dims is None, lacks_shapes]
         if self._replicas.size > 1:
             needs = self._replicas.all_reduce(torch.tensor(needs, device="cpu"), "max").tolist()
-        count, is_new, lacks_shapes = needs
+        count, is_new, is_unprobed, lacks_shapes = needs
         if is_new or kind is None:
             kind = self._kinds[key] = _Kind(self._tracer.trace(batches[0], autocast))
         if len(kind.traces) > _MOST_SHAPES:
@@ -165,7 +169,7 @@ class Pipeline:
             if self._replicas.size > 1 or each.shapes() not in kind.traces:
                 with torch.no_grad():
                     kind.traces[each.shapes()] = self._tracer.trace_like(kind.first, each, autocast)
-        return kind, count, bool(is_new)
+        return kind, count, bool(is_unprobed)
 
     def _probe(self, kind: _Kind, batch: Batch, autocast: Autocast) -> None:
         """Run two samples together and apart, to see how the model's results for micro-batches fit together."""
@@ -232,15 +236,31 @@ class Pipeline:
             if value.numel():
                 self._stages.broadcast(value, self._stages.size - 1, via_device=True)
             if at == loss_at:
-                values.append(self._loss(value, held, run.loss_scale) if run.shape.trains else value[0].clone())
+                values.append(self._loss(value, held, run) if run.shape.trains else value[0].clone())
             else:
                 values.append(outputs.refusing_gradients(value) if has_gradients else value)  # type: ignore[arg-type]
         remaining = iter(values)
         return outputs.filled(structure, lambda _: next(remaining))
 
-    def _loss(self, loss_and_factor: torch.Tensor, held: Held, loss_scale: torch.Tensor | float) -> Any:
-        loss, factor = loss_and_factor[0].clone(), loss_and_factor[1] / loss_scale
-        return outputs.on_backward(loss, lambda gradient: self.gradients.apply(held, gradient * factor))
+    def _loss(self, loss_and_factor: torch.Tensor, held: Held, run: BatchRun) -> Any:
+        loss, correction, loss_scale = loss_and_factor[0].clone(), loss_and_factor[1], run.loss_scale
+        again = replace(run, results=[], keeps_outputs=False) if self._mixes_batches else None
+
+        def apply(gradient: torch.Tensor) -> None:
+            factor = gradient * correction / loss_scale
+            if again is not None and not held.is_spent and not self._is_common(factor):
+                # An expert's gradient is a sum over the batches of several ranks, and cannot be scaled in parts.
+                held.plain, held.unreduced = {}, {}
+                with self.part.running(), self.gradients.collecting() as fresh:
+                    self._step(replace(again, results=[], loss_scale=gradient * correction))
+                held.plain, held.unreduced, factor = fresh.plain, fresh.unreduced, torch.ones_like(factor)
+            self.gradients.apply(held, factor)
+
+        return outputs.on_backward(loss, apply)
+
+    def _is_common(self, factor: torch.Tensor) -> bool:
+        largest, negated_least = self._replicas.all_reduce(torch.stack([factor, -factor]), "max").tolist()
+        return bool(largest == -negated_least)
 
 
 def _outer(part: LocalPart) -> list[torch.nn.Module]:

@@ -66,7 +66,7 @@ class StageRunner:
     def __init__(self, part: LocalPart, forward: Callable[..., Any]) -> None:
         self._part, self._forward = part, forward
         self._names, self._starts = part.partition.blocks, set(part.partition.starts)
-        self._shifts_labels = any(
+        self.shifts_labels = any(
             kind in type(each).__name__
             for each in part.model.modules()
             for kind in ("CausalLM", "LMHead", "Conditional")
@@ -153,7 +153,7 @@ class StageRunner:
         if call.learns:
             call.results[index] = outline(result, leaves)
         if self._next == len(self._names):
-            call.terms = self._stack.enter_context(LossTerms(call.batch, self._shifts_labels))
+            call.terms = self._stack.enter_context(LossTerms(call.batch, self.shifts_labels))
         return result
 
     def _stand_in(self, index: int, arguments: list[Any], spec: TensorSpec) -> RemoteTensor:

@@ -16,7 +16,7 @@ from paceline._internal.strategies.pipeline.pipeline import pipeline_of
 from paceline._internal.strategies.state.access import Layout, OptimizerState, StateAccess, parameters_of
 from paceline._internal.strategies.state.elsewhere import held_elsewhere, is_elsewhere
 from paceline._internal.strategies.state.model_tensors import bare
-from paceline._internal.strategies.state.saved import Address, SavedState, map_tensors
+from paceline._internal.strategies.state.saved import Address, Destination, SavedState, map_tensors
 
 
 class PipelineState(StateAccess):
@@ -65,9 +65,7 @@ class PipelineState(StateAccess):
     def set_optimizer_state(self, optimizer: Any, saved: SavedState) -> None:
         keys = (key for group in saved.outline["param_groups"] for key in group["params"])
         absent = {key for key, each in zip(keys, parameters_of(optimizer), strict=False) if not each.numel()}
-        own = {key: each for key, each in saved.outline["state"].items() if key not in absent}
-        saved.outline = {**saved.outline, "state": own}
-        super().set_optimizer_state(optimizer, saved)
+        super().set_optimizer_state(optimizer, _OwnOptimizerState(saved, absent))
 
     def get_object_state(self, owner: Any) -> Any:
         """A copy of the model's parameters, as in a weight average, is empty where other stages have the values."""
@@ -90,6 +88,22 @@ class PipelineState(StateAccess):
 
         loaded = saved.read(destination if live else None)
         owner.load_state_dict(map_tensors(lambda at, each: live[at] if is_elsewhere(each) else each, loaded))
+
+
+class _OwnOptimizerState(SavedState):
+    """Without the entries in `absent`. Every rank still goes through all of them, since reading may be collective."""
+
+    def __init__(self, saved: SavedState, absent: set[Any]) -> None:
+        self.source, self.outline, self._saved, self._absent = saved.source, saved.outline, saved, absent
+
+    def read(self, destination: Destination | None = None) -> Any:
+        def place(address: Address, like: torch.Tensor) -> torch.Tensor | None:
+            if address[0] == "state" and address[1] in self._absent:
+                return held_elsewhere(like.shape, like.dtype)
+            return destination(address, like) if destination else None
+
+        state = self._saved.read(place)
+        return {**state, "state": {key: each for key, each in state["state"].items() if key not in self._absent}}
 
 
 def _marked(state: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
@@ -19,12 +19,14 @@ from paceline._internal.core.forward_wrappers import unwrap_forward, wrap_forwar
 from paceline._internal.core.settings import conflict
 from paceline._internal.core.torch_private.dtensor import is_dtensor
 from paceline._internal.core.torch_private.module import is_batch_or_instance_norm
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.precision.autocast import AutocastForward
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import rng
-from paceline._internal.runtime.process import DistributedContext, warn
+from paceline._internal.runtime.process import DistributedContext, Warnings, warn
 from paceline._internal.strategies.base import StrategyOptions
 from paceline._internal.strategies.fsdp import gradients
+from paceline._internal.strategies.fsdp.expert_plan import ExpertPlan, has_experts, refuse_without_experts
 from paceline._internal.strategies.fsdp.parallelize import shard_model
 from paceline._internal.strategies.fsdp.param_init import Weights, follow_shards
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
@@ -49,11 +51,9 @@ class PipelineStrategy(FSDPStrategy):
         asked = f"pp_size={self._layout.pp_size}"
         if self._layout.cp_enabled:
             raise conflict(asked, f"cp_size={self._layout.cp_size}", "They do not combine yet: use tp_size instead.")
-        if self._layout.ep_enabled:
-            raise conflict(asked, f"ep_size={self._layout.ep_size}", "They do not combine yet.")
         if precision.fp8_backend is not None:
             raise conflict(asked, "mixed_precision=fp8", "They do not combine yet: use bf16.")
-        self.state = PipelineState(self.process, self.mesh.group("pp"))
+        self.state, self._warnings = PipelineState(self.process, self.mesh.group("pp")), Warnings()
         self._pipelines: weakref.WeakKeyDictionary[Pipeline, None] = weakref.WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -108,7 +108,7 @@ class PipelineStrategy(FSDPStrategy):
             self._pipelines[pipeline] = None
         return pipeline is not None and super().is_prepared(pipeline.part.modules)
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> Any:
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, place: bool) -> AcceleratedOptimizer:
         if isinstance(optimizer, torch.optim.LBFGS):
             raise UnsupportedError("LBFGS needs all of the gradient on one rank, and under pp_size none has it.")
         return super().prepare_optimizer(optimizer, place)
@@ -141,6 +141,26 @@ class PipelineStrategy(FSDPStrategy):
         finally:
             for pipeline in self._pipelines:
                 pipeline.gradients.may_discard = False
+        self._note_gradients()
+
+    def scale_gradients(self, parameters: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
+        super().scale_gradients(parameters, factor)
+        self._note_gradients()
+
+    def clip_grad_value(self, parameters: list[torch.Tensor], clip_value: float) -> None:
+        super().clip_grad_value(parameters, clip_value)
+        self._note_gradients()
+
+    def before_step(self, optimizer: AcceleratedOptimizer) -> None:
+        are_changed = [pipeline.gradients.has_script_changed_gradients() for pipeline in self._pipelines]
+        if any(are_changed) and self.precision.scaling is None:  # Unscaling changes them too.
+            self._warnings.once(
+                "changed gradients",
+                "The script changes the gradients of a pipeline, where each rank has those of its own stage only. So "
+                "torch.nn.utils.clip_grad_norm_ clips by a wrong norm: call accelerator.clip_grad_norm_ instead. "
+                "Changes to each gradient by itself are right.",
+            )
+        super().before_step(optimizer)
 
     def replicated_parameters(self, model: nn.Module) -> dict[str, torch.Tensor]:
         pipeline = pipeline_of(model)
@@ -165,6 +185,10 @@ class PipelineStrategy(FSDPStrategy):
         everywhere = plugin is not None and not getattr(plugin.state_dict_config, "rank0_only", True)
         return dict(gather_state(live_tensors(model), self.process.world, everywhere))
 
+    def _note_gradients(self) -> None:
+        for pipeline in self._pipelines:
+            pipeline.gradients.note_gradients()
+
     def _check(self, model: nn.Module) -> None:
         if bare(model) is not model:
             raise UnsupportedError(
@@ -176,7 +200,13 @@ class PipelineStrategy(FSDPStrategy):
                 f"A pipeline needs plain weights, and {name} is quantised or split already. Load the model without "
                 "quantization_config and distributed_config, and give the sizes in ParallelismConfig."
             )
-        TensorPlan(model, self.mesh, self._layout.tp_handler)  # Its faults would otherwise show on one stage only.
+        layout = self._layout
+        if layout.ep_enabled and not self._has_experts:
+            if not has_experts(model, layout):
+                refuse_without_experts(model, layout)
+            self._has_experts = True
+        # The faults of these plans would otherwise show on one stage only. All ranks build the experts' mesh here.
+        TensorPlan(model, self.mesh, layout.tp_handler, ExpertPlan(model, self.mesh, self.process.world, layout).inside)
         if any(is_batch_or_instance_norm(each) and "Batch" in type(each).__name__ for each in model.modules()):
             warn(
                 "In a pipeline, batch norm takes its statistics from each micro-batch, so training differs from that "
