@@ -203,6 +203,48 @@ def test_logits_read_after_the_step_are_those_of_the_forward_pass(name):
     torch.testing.assert_close(found, read(lazy=False))
 
 
+@pytest.mark.parametrize("keeps_logits", [False, True])
+def test_the_weight_is_copied_only_for_logits_that_outlive_the_backward_pass(keeps_logits):
+    layer, hidden, labels, _ = layer_and_batch(lazy=True)
+    address, logits = layer.weight.data_ptr(), layer(hidden)
+    loss, weight = flat(logits, labels), logits.source.weight.detach()
+    assert torch._C._data_address(weight) == address
+    weight = None
+    logits = logits if keeps_logits else None
+    loss.backward()
+    torch.optim.AdamW(layer.parameters(), fused=True).step()
+    assert layer.weight.data_ptr() == address
+
+
+def through_numpy(layer):
+    array = layer.weight.detach().numpy()
+    return lambda: array.fill(0)
+
+
+def in_a_flat_buffer(layer):
+    buffer = torch.cat([layer.weight.detach().flatten()] * 2)
+    layer.weight.data = buffer[: layer.weight.numel()].view_as(layer.weight)
+    return buffer.zero_
+
+
+@pytest.mark.parametrize(
+    "writer",
+    [
+        lambda layer: layer.weight.data.zero_,
+        lambda layer: layer.share_memory().weight.data.zero_,
+        through_numpy,
+        in_a_flat_buffer,
+    ],
+)
+def test_a_write_to_the_weight_before_the_loss_does_not_reach_the_logits(writer):
+    layer, hidden, labels, _ = layer_and_batch(lazy=True)
+    write, expected = writer(layer), nn.functional.linear(hidden, layer.weight, layer.bias).detach()
+    logits = layer(hidden)
+    write()
+    assert not layer.weight.any()
+    torch.testing.assert_close([flat(logits, labels), logits + 0], [flat(expected, labels), expected])
+
+
 def test_a_retained_gradient():
     def gradient(lazy):
         layer, hidden, labels, _ = layer_and_batch(lazy)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,18 @@ def tensor_without_storage(kind: type[T], like: Tensor, device: torch.device) ->
     return Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
+
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A copy that shares the tensor's memory until either is written to. The one that is written then moves.
+
+    It is `None` for a part of a larger buffer, and for memory that a file, NumPy or another process has too.
+    """
+    storage = tensor.untyped_storage()
+    if tensor.device.type in ("cpu", "cuda") and storage.resizable() and storage.nbytes() == tensor.nbytes:
+        with contextlib.suppress(RuntimeError):
+            return torch._lazy_clone(tensor)
+    return None
 
 
 def call_past_torch_function(function: Any, args: Any, kwargs: Any) -> Any:

@@ -9,8 +9,10 @@ from torch import nn
 
 from paceline._internal.core.forward_wrappers import unwrap_forward, wrap_forward
 from paceline._internal.optimizations.base import Decision, Optimization
+from paceline._internal.optimizations.loss.check import Check
 from paceline._internal.optimizations.loss.output_layer import LazyForward, Usage, least_rows
 from paceline._internal.optimizations.trial.comparison import Trials
+from paceline._internal.strategies.unwrap import fsdp_units
 
 _LEAST_CLASSES = 1000
 
@@ -27,7 +29,8 @@ class ChunkedLoss(Optimization):
 
     @functools.cached_property
     def _usage(self) -> Usage:
-        return Usage(is_on_trial=False)
+        is_gathered = fsdp_units(self.model) or self.loop.strategy.obstacle_to_trials(self.model)
+        return Usage(is_on_trial=False, owns_weight=not is_gathered)
 
     def obstacle(self) -> str | None:
         if not self._layers:
@@ -44,7 +47,8 @@ class ChunkedLoss(Optimization):
             unwrap_forward(layer, LazyForward)
 
     def decide(self, trials: Trials) -> Decision:
-        self._usage.is_on_trial = True
+        # The other optimisations' trials need no check of this one, and would count its time and memory.
+        self._usage.is_on_trial, self._usage.check = True, Check(None)
         return Decision(True, "it is checked at the first loss")
 
     def after_trials(self) -> None:
@@ -61,10 +65,11 @@ class ChunkedLoss(Optimization):
         if not any(each.losses for each in ranks):
             return Decision(False, "the loss is not a plain cross-entropy of the output layer's logits")
         size, speedup = max(each.logits_bytes for each in ranks), min(each.speedup for each in checks)
+        logits = f"the logits ({-(-size // 2**20):,} MiB)"
         if any(each.builds for each in ranks):
-            gain = f"the script reads the logits ({size / 2**20:,.0f} MiB), but their gradients are never built"
+            gain = f"the script reads {logits}, but their gradients are never built"
         else:
-            gain = f"the logits ({size / 2**20:,.0f} MiB) and their gradients are never built"
+            gain = f"{logits} and their gradients are never built"
         rows = max(map(least_rows, self._layers))
         reason = f"{gain} for {rows} or more tokens; the layer and the loss are {speedup:.2f} times as fast"
         return Decision(True, reason, speedup, size, max(each.difference for each in checks))

@@ -5,6 +5,7 @@ The work is done below autograd, so gradients, hooks, views and writes in place 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -38,6 +39,7 @@ class Source:
         hidden: One row for each position.
         cross_entropy: Takes the arguments of torch's function. It returns `None` for those that it cannot handle.
         on_build: Is called whenever the logits are computed.
+        shares_weight: `weight` is copied only when the layer's own is written to.
         is_watched: The script has asked for the gradient of the logits.
         scaling_hooks: DeepSpeed's hooks on the logits, which scale their gradient unless it has scaled the loss.
     """
@@ -47,8 +49,14 @@ class Source:
     bias: Tensor | None
     cross_entropy: Callable[..., Tensor | None]
     on_build: Callable[[], None]
+    shares_weight: bool = False
     is_watched: bool = False
     scaling_hooks: list[Callable[[Tensor], Tensor]] = field(default_factory=list)
+
+    def stop_sharing(self) -> None:
+        """The logits outlive their backward pass. Otherwise the step would move the layer's weight to a new address."""
+        if self.shares_weight:
+            self.weight.data, self.shares_weight = self.weight.detach().clone(), False
 
     def gradient_is_needed(self) -> bool:
         """Asked in the backward pass."""
@@ -174,7 +182,7 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, source: Source, shape: torch.Size, hidden: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Any:
-        ctx.is_output_layer = True
+        ctx.is_output_layer, ctx.source = True, weakref.ref(source)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
         step = Operation(torch.ops.aten.view.default, ([*shape, len(weight)],), {})
@@ -182,6 +190,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (source := ctx.source()) is not None:
+            source.stop_sharing()
         if gradient is None:
             return (None,) * 5
         hidden, weight = ctx.saved_tensors

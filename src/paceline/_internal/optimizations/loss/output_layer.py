@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline._internal.core.forward_wrappers import Forward
-from paceline._internal.core.torch_private.autograd import is_traced_or_transformed
+from paceline._internal.core.torch_private.autograd import copy_on_write, is_traced_or_transformed
 from paceline._internal.optimizations.base import OptimizationWrapper
 from paceline._internal.optimizations.loss.check import Check, check_on_sample
 from paceline._internal.optimizations.loss.cross_entropy import Layer, Problem, chunked_cross_entropy, rows_per_chunk
@@ -24,10 +24,12 @@ class Usage:
 
     Attributes:
         is_on_trial: Every call is lazy, and the first loss is checked.
+        owns_weight: No engine gathers and frees the layer's weight, so a copy of it may share its memory.
         logits_bytes: The size in fp32 of the largest logits that a chunked loss has stood for.
     """
 
     is_on_trial: bool
+    owns_weight: bool = True
     check: Check | None = None
     layers: int = 0
     losses: int = 0
@@ -106,9 +108,13 @@ class LazyForward(OptimizationWrapper):
         layer, usage = self._layer, self._usage
         usage.layers += torch.is_grad_enabled()
         dtype = _compute_type(layer.weight)
-        hidden, weight = input.reshape(-1, input.shape[-1]).to(dtype, copy=True), layer.weight.to(dtype, copy=True)
+        hidden = input.reshape(-1, input.shape[-1]).to(dtype, copy=True)
+        may_share = usage.owns_weight and dtype == layer.weight.dtype and torch.is_grad_enabled()
+        shared = copy_on_write(layer.weight) if may_share else None
+        weight = layer.weight.to(dtype, copy=True) if shared is None else shared
         bias = None if layer.bias is None else layer.bias.to(dtype, copy=True)
-        return lazy_linear(Source(hidden, weight, bias, usage.cross_entropy, usage.note_build), input.shape[:-1])
+        source = Source(hidden, weight, bias, usage.cross_entropy, usage.note_build, shares_weight=shared is not None)
+        return lazy_linear(source, input.shape[:-1])
 
     def _may_wait(self, hidden: Tensor) -> bool:
         weight = self._layer.weight
