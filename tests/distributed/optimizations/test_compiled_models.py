@@ -5,10 +5,11 @@ import pytest
 import torch
 import transformers
 
+from paceline import Accelerator
 from tests.distributed.optimizations.test_architectures import SIZES, build
-from tests.support.compiled_blocks import assert_resumes_exactly, assert_trains_as_plain, compiling
+from tests.support.compiled_blocks import assert_resumes_exactly, assert_trains_as_plain, compiling, own_loss
 from tests.support.harness import Cases
-from tests.support.optimizing import token_batches
+from tests.support.optimizing import decisions, token_batches, train
 
 cases = Cases(__file__, on_gpus=True)
 pytestmark = pytest.mark.slow
@@ -44,6 +45,16 @@ def test_a_convolutional_model_is_compiled_for_its_first_shapes():
     with compiling() as runs:
         decision = assert_trains_as_plain(transformers.ResNetForImageClassification(config), batches, margin=1e-4)
     assert "5 of 5 blocks compiled for the first batch's shapes" in decision["reason"] and runs == [3, 6, 3, 3]
+
+
+@cases.on(1)
+def test_resnet_50_agrees_with_channels_last_though_it_magnifies_rounding():
+    torch.manual_seed(0)
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=10))
+    batches = [{"pixel_values": torch.randn(4, 3, 128, 128), "labels": torch.arange(4)}]
+    with compiling():
+        train(model, batches, own_loss, accelerator := Accelerator(optimize="channels_last"))
+    assert decisions(accelerator)["channels_last"]["kept"], accelerator.optimization_report()
 
 
 @cases.on(1, on_gpus=False)

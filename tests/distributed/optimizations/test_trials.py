@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from paceline import Accelerator
 from paceline._internal.optimizations import manager
 from paceline._internal.optimizations.base import Optimization
-from paceline._internal.optimizations.trial import comparison
+from paceline._internal.optimizations.trial import comparison, margins
 from paceline.errors import SettingError
 from paceline.utils import DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
 from tests.support.harness import Cases
@@ -67,8 +68,8 @@ def trying(fault=None, seconds=0.5):
         def remove(self):
             Stateful.fault, Stateful.is_quick = None, False
 
-    def timed(runner, run=comparison.Runner.run):
-        result = run(runner)
+    def timed(runner, *watchers, run=comparison.Runner.run):
+        result = run(runner, *watchers)
         result.seconds = seconds if Stateful.is_quick else 1.0
         return result
 
@@ -190,6 +191,48 @@ def test_under_each_strategy():
             torch.testing.assert_close(dict(state), dict(plain.state_dict()), check_device=False, msg=name)
 
 
+def train_with_a_failing_trial(in_backward):
+    def run_out(*_):
+        if accelerator.is_last_process:
+            raise torch.OutOfMemoryError("no room")
+
+    class Failing(Optimization):
+        name = "tf32"
+
+        def apply(self):
+            def forward(hidden):
+                output = nn.LayerNorm.forward(self.model.blocks[1].norm, hidden)
+                output.register_hook(run_out) if in_backward else run_out()
+                return output
+
+            self.model.blocks[1].norm.forward = forward
+
+        def remove(self):
+            del self.model.blocks[1].norm.forward
+
+    torch.manual_seed(0)
+    plain = copy.deepcopy(model := HandWritten(blocks=3))
+    names = {"auto_wrap_policy": "transformer_based_wrap", "transformer_cls_names_to_wrap": ["Block"]}
+    with mock.patch.object(manager, "KINDS", (Failing,)), mock.patch.dict("os.environ"):
+        accelerator = Accelerator(optimize=True, fsdp_plugin=FullyShardedDataParallelPlugin(**names))
+    rank = accelerator.process_index
+    parts = ({key: each.chunk(2)[rank] for key, each in batch.items()} for batch in token_batches())
+    train(model, parts, lambda model, batch: model(**batch)["loss"], accelerator)
+    train(plain, token_batches(), lambda model, batch: model(**batch)["loss"], device=accelerator.device)
+    assert decisions(accelerator)["tf32"]["reason"] == "it failed with OutOfMemoryError: no room"
+    if state := accelerator.get_state_dict(accelerator._models[0]):
+        torch.testing.assert_close(dict(state), dict(plain.state_dict()), check_device=False)
+
+
+@cases.on(2)
+def test_a_failure_on_one_rank_between_fsdps_collectives_ends_the_trial_on_all():
+    for in_backward in False, True:
+        train_with_a_failing_trial(in_backward)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(FSDPModule, "reset_iter_state", raising=False)  # Older versions of torch lack it.
+            train_with_a_failing_trial(in_backward)
+
+
 @cases.on(2)
 def test_a_loss_in_the_script_behind_ddps_search_for_unused_weights():
     def loss_of(model, batch):
@@ -239,6 +282,31 @@ def test_channels_last():
         assert model.layouts[1:] == [not works] * 2
         assert all(each.is_contiguous() for each in model.parameters())
         assert_same_weights(model, plain, 1e-4)
+
+
+class Chaotic(nn.Module):
+    """It magnifies rounding a few thousand times, as a deep network with BatchNorm does."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(64))
+
+    def forward(self, inputs):
+        return torch.sin((Stateful.fault or torch.clone)(inputs) * self.weight * 2e4)
+
+
+@cases.on(1)
+def test_a_model_that_magnifies_rounding_gets_a_margin_of_its_own():
+    batches = [{"inputs": torch.randn(64, 64, generator=torch.Generator().manual_seed(0))}]
+    for error, is_kept in (2**-23, True), (2**-16, False):
+        with trying(lambda inputs, error=error: inputs * (1 + error)):
+            train(
+                Chaotic(), batches, lambda model, batch: model(**batch).sum(), accelerator := Accelerator(optimize=True)
+            )
+        assert decisions(accelerator)["tf32"]["kept"] == is_kept
+    plain, noisy = ({}, {"weight": torch.tensor([1.0, 0.0])}), ({}, {"weight": torch.tensor([0.0, 1.0])})
+    assert margins.disagreement(plain, noisy, margins.REDUCED_PRECISION, noisy) is None
+    assert "0 times as large" in margins.disagreement(plain, ({}, {}), margins.REDUCED_PRECISION, noisy)
 
 
 @cases.on(1)

@@ -6,7 +6,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -25,6 +25,26 @@ def awaiting_reduction(models: Iterable[nn.Module]) -> set[Tensor]:
         if hasattr(each, "_unsharded_param")
         and (each.unsharded_accumulated_grad is not None or each._unsharded_param.grad is not None)
     }
+
+
+def abandon_pass(model: Any) -> None:
+    """After an error in a pass. Otherwise its gradients would join the next pass's."""
+    for each in _records([model]):
+        if hasattr(each, "_unsharded_param"):
+            each._unsharded_param.grad = each.unsharded_accumulated_grad = None
+    if hasattr(model, "reset_iter_state"):
+        model.reset_iter_state()
+        return
+    for unit in _units([model]):  # Older versions of torch would take the next pass for a part of this one.
+        state = cast(Any, unit)._get_fsdp_state()
+        state._training_state = type(state._training_state).IDLE
+        state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+        state._modules_to_run_forward.clear()
+        for group in _groups(unit):
+            group._training_state = state._training_state
+            group.finalize_backward()
+            group.reshard()
+            getattr(group.comm_ctx, "post_forward_order", []).clear()
 
 
 def offloaded_shards(model: nn.Module) -> set[Tensor]:

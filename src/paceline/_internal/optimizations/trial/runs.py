@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,10 @@ class Run:
     seconds: float
     held_bytes: int | None
 
+    @property
+    def result(self) -> tuple[Samples, Samples]:
+        return self.outputs, self.gradients
+
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
     """A short vector on the CPU that every element adds to, so that the distance of two is near that of the tensors."""
@@ -59,6 +63,7 @@ class Runner:
         self._model, self._strategy, self._inputs = model, strategy, (args, kwargs)
         self._device = strategy.process.device
         self._isolation = Isolation(model, self._device)
+        self._unit = 0.0
 
     def run(self, *watchers: Watcher) -> Run:
         """The watchers' blocks hold what the script's own forward and backward pass would."""
@@ -71,6 +76,8 @@ class Runner:
             start = time.perf_counter()
             outputs, objective = _objective(returned := self._model(*args, **kwargs))
             held = self._allocated() - before
+            if not watchers:  # Lazy logits that outlive their backward pass cost a copy of the output layer's weight.
+                returned = None
             # The script's own `backward` stands outside any autocast block, as torch advises.
             with torch.autocast(self._device.type, enabled=False):
                 (objective * (_FP16_LOSS_SCALE if self._strategy.precision.scaling else 1.0)).backward()
@@ -79,15 +86,29 @@ class Runner:
             watching.close()
             del returned
             gradients = {name: sample(each.grad) for name, each in trainable.items() if each.grad is not None}
+            for each in trainable.values():  # The compiler's garbage may refer to these tensors for a long time.
+                each.grad = None
             samples = {f"output {index}": sample(each) for index, each in enumerate(outputs)}
         torch.clear_autocast_cache()  # Inside the script's autocast block, it would hold this run's weights.
         return Run(samples, gradients, seconds, held or None)
+
+    @contextmanager
+    def rounding_inputs(self, unit: float) -> Iterator[None]:
+        """A watcher, under which each fraction in the inputs is off by this part of its value."""
+        self._unit = unit
+        try:
+            yield
+        finally:
+            self._unit = 0.0
 
     def _copy_of_inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A forward pass may write to its inputs, and they may belong to another model's graph."""
         copies = {
             id(each): each.detach().requires_grad_(each.requires_grad).clone() for each in tensors_in(self._inputs)
         }
+        for each in copies.values() if self._unit else ():
+            if each.is_floating_point():  # Whole numbers may be masks or labels.
+                each.detach().add_((each.detach() * random_signs(each) * self._unit).where(each.frac().abs() > 0, 0))
         return copy.deepcopy(self._inputs, copies)
 
     def _allocated(self) -> int:
@@ -103,7 +124,7 @@ def _objective(returned: Any) -> tuple[list[torch.Tensor], torch.Tensor]:
         raise ValueError("the model returns no tensor that has a gradient")
     outputs = [each for each in outputs if each.ndim == 0] or outputs
     outputs = [_loss_of_logits(each) if is_unbuilt(each) else each for each in outputs]
-    terms = [each if each.ndim == 0 else (each * _random_signs(each)).mean() for each in outputs]
+    terms = [each if each.ndim == 0 else (each * random_signs(each)).mean() for each in outputs]
     return outputs, torch.stack([term.real.float().to(terms[0].device) for term in terms]).sum()
 
 
@@ -112,6 +133,6 @@ def _loss_of_logits(logits: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(rows, torch.arange(len(rows), device=rows.device) * 7919 % rows.shape[1])
 
 
-def _random_signs(like: torch.Tensor) -> torch.Tensor:
+def random_signs(like: torch.Tensor) -> torch.Tensor:
     generator = torch.Generator(like.device).manual_seed(0)
     return torch.randint(2, like.shape, generator=generator, device=like.device, dtype=torch.int8) * 2 - 1

@@ -17,7 +17,7 @@ from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.settings import conflict
 from paceline._internal.core.settings.fsdp import CPU_RAM_EFFICIENT_LOADING
 from paceline._internal.core.torch_private.dtensor import is_dtensor
-from paceline._internal.core.torch_private.fsdp import awaiting_reduction, gathered_weights
+from paceline._internal.core.torch_private.fsdp import abandon_pass, awaiting_reduction, gathered_weights
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime.devices import distributed_type_for
@@ -205,8 +205,7 @@ class FSDPStrategy(ShardedStrategyBase):
         try:
             yield
         except Exception:
-            if hasattr(model, "reset_iter_state"):  # Older versions of torch start afresh at the next forward pass.
-                cast(Any, model).reset_iter_state()
+            abandon_pass(model)
             raise
         finally:
             _set_sync(model, model not in self._unsynced)
