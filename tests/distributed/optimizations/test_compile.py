@@ -25,7 +25,7 @@ from tests.support.compiled_blocks import (
     own_loss,
     with_dropout,
 )
-from tests.support.harness import Cases
+from tests.support.harness import Cases, paceline_warnings
 from tests.support.optimizing import Block, HandWritten, decisions, token_batches, train
 
 cases = Cases(__file__)
@@ -75,6 +75,41 @@ def test_a_failure_to_compile_falls_back_at_the_trial_or_later():
         assert assert_trains_as_plain(with_dropout(), batches)["kept"]
     assert len([each for each in caught if "more than 1 different graphs" in str(each.message)]) == 1
     assert runs == [2 * (2 + 2 + 3)]
+
+
+class Stateful(Block):
+    """It draws random numbers, and writes to its input and to a buffer."""
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, hidden):
+        self.calls += 1
+        return nn.functional.dropout(super().forward(hidden.mul_(0.9)), 0.3)
+
+
+@cases.on(1)
+def test_a_graph_that_is_compiled_after_the_trial_is_checked_without_a_trace():
+    def miscompiled(fault):
+        def compile_graph(*arguments, real=compiler.compile_graph):
+            compiled = real(*arguments)
+            return compiled if len(runs) == 1 else lambda *tensors: [fault(each) for each in compiled(*tensors)]
+
+        return mock.patch.object(compiler, "compile_graph", compile_graph)
+
+    faults = {
+        "": lambda each: each,
+        "its outputs differ": lambda each: each * 1.01,
+        "its gradients differ": lambda each: each.detach() + 0.9 * (each - each.detach()),
+    }
+    for words, fault in faults.items():
+        model = HandWritten()
+        model.blocks = nn.ModuleList(Stateful(16) for _ in range(2))
+        with compiling("eager") as runs, miscompiled(fault), paceline_warnings() as texts:
+            assert assert_trains_as_plain(model, [*token_batches(), *token_batches(rows=1)])["kept"]
+        assert runs[1] == 1 + (0 if words else 2 * 3)
+        assert [f"failed its check, since {words}" in text for text in texts] == [True] * bool(words)
 
 
 class Recomputed(Block):
@@ -187,7 +222,7 @@ def test_the_cache_is_kept_in_a_lasting_folder_unless_one_is_chosen(folder):
     lasting = str(folder / "paceline/inductor")
     for given, expected in (compiler.temporary_cache_folder(), lasting), (str(folder), str(folder)):
         with mock.patch.dict("os.environ", XDG_CACHE_HOME=str(folder), TORCHINDUCTOR_CACHE_DIR=given):
-            program.Program(True, {})
+            program.Program(True, {}, None)
             assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == expected
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
+import gc
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -17,8 +19,10 @@ from paceline._internal.core.transformers_private.checkpointing import around_ch
 from paceline._internal.optimizations.base import Decision, Optimization, OptimizationWrapper
 from paceline._internal.optimizations.compiled.blocks import Block, find_blocks
 from paceline._internal.optimizations.compiled.call import Call, Shapes
+from paceline._internal.optimizations.compiled.check import disagreement
 from paceline._internal.optimizations.compiled.program import NOT_RUN, Program
 from paceline._internal.optimizations.trial.comparison import Trials
+from paceline._internal.optimizations.trial.margins import margin_for, types_in_use
 from paceline._internal.runtime.process import warn
 from paceline._internal.strategies.regional_compilation import has_compiled_regions
 
@@ -82,7 +86,7 @@ class Compile(Optimization):
 
     @functools.cached_property
     def program(self) -> Program:
-        return Program(self.is_dynamic, self.inductor_options)
+        return Program(self.is_dynamic, self.inductor_options, self.check_graph)
 
     @property
     def is_kept(self) -> bool:
@@ -117,6 +121,7 @@ class Compile(Optimization):
             return self._try(trials)
         finally:
             self._phase = _Phase.TRAINING
+            gc.collect()  # Compiling leaves cycles, which hold tensors of the trial.
 
     def _try(self, trials: Trials) -> Decision:
         # Trials suspend the script's hooks, so they must not count on the blocks that have some.
@@ -141,6 +146,14 @@ class Compile(Optimization):
 
     def warm_up(self, trials: Trials) -> None:
         """Runs that must come before the one that is checked."""
+
+    def check_graph(self, traced: Forward, compiled: Forward, arguments: Sequence[Any]) -> str | None:
+        """For a graph that no trial has seen, as for a new kind of batch or in a resumed run."""
+        if self._phase is _Phase.ON_TRIAL:
+            return None
+        strategy = self.loop.strategy
+        margin = margin_for(types_in_use(self.model, strategy))
+        return disagreement(traced, compiled, arguments, strategy.process.device, margin)
 
     def failure(self) -> str | None:
         return self.program.failure if "program" in vars(self) else None

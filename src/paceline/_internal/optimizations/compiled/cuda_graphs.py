@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -59,6 +60,10 @@ class CudaGraphs(Compile):
         """torch runs a graph's kernels once, records them the second time, and only then replays them."""
         for _ in range(2):
             trials.run(self)
+
+    def check_graph(self, traced: Forward, compiled: Forward, arguments: Sequence[Any]) -> str | None:
+        """A call with copies of the weights would become a part of the recording."""
+        return None
 
     def run(self, block: Block, forward: Forward, call: Call, example: Shapes) -> Any:
         # A graph holds on to its activations, which is what checkpointing and offloading are there to avoid.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,16 @@ from paceline._internal.optimizations.trial.comparison import describe
 BACKEND = "inductor"
 MOST_GRAPHS = 24
 NOT_RUN: Any = object()
+# Takes a traced graph, its compiled form and the arguments of their first call. It tells how they disagree, if they do.
+Check = Callable[[Forward, Forward, Sequence[Any]], str | None]
 
 
 class _CompiledOnlyError(Exception):
     """Ends a call whose arguments have no values."""
+
+
+class _DisagreementError(Exception):
+    """Ends each call of a graph that has failed its check."""
 
 
 class Program:
@@ -31,10 +38,10 @@ class Program:
         failure: Why nothing more is compiled. The graphs so far stay in use, since a recomputation may need them.
     """
 
-    def __init__(self, is_dynamic: bool, options: dict[str, Any]) -> None:
+    def __init__(self, is_dynamic: bool, options: dict[str, Any], check: Check) -> None:
         _keep_cache_between_runs()
         self.failure: str | None = None
-        self.graphs = 0
+        self.graphs, self._check = 0, check
         # Otherwise inductor would draw other random numbers than the plain code does.
         self._options = options | {"fallback_random": True}
         self._compiled = torch.compile(_run, backend=self._compile, dynamic=is_dynamic, fullgraph=True)
@@ -79,10 +86,15 @@ class Program:
             raise NotImplementedError(f"the blocks need more than {MOST_GRAPHS} different graphs")
         compiled = compiler.compile_graph(BACKEND, graph, inputs, self._options)
         self.graphs += 1
+        findings: list[str | None] = []
 
         def run(*tensors: Any) -> Any:
             if not self._may_run:
                 raise _CompiledOnlyError
+            if not findings:
+                findings.append(self._check(graph, compiled, tensors))
+            if findings[0]:
+                raise _DisagreementError(findings[0])
             self._has_run = True
             return compiled(*tensors)
 
@@ -94,6 +106,8 @@ def _run(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def _reason(error: BaseException) -> str:
+    if isinstance(error, _DisagreementError):
+        return f"a new graph has failed its check, since {error}"
     while inner := getattr(error, "inner_exception", None):
         error = inner
     return f"compiling failed with {describe(error)}"
