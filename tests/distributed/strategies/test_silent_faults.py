@@ -151,19 +151,6 @@ def test_deepspeed_says_what_it_leaves_unused():
 
 
 @cases.on(2)
-def test_a_zero_checkpoint_of_another_process_count_is_refused(folder):
-    accelerator, model = Accelerator(**zero(2)), Regressor()
-    model, _ = accelerator.prepare(model, adamw(model))
-    accelerator._strategy.state.save_engine(model, folder)
-    accelerator.wait_for_everyone()
-    if rank() == 0:  # What one process would have written.
-        next(folder.rglob("*zero_pp_rank_1_*optim_states.pt")).unlink()
-    accelerator.wait_for_everyone()
-    with pytest.raises(ValueError, match=r"over 1 processes, and this run has 2.*zero_to_fp32"):
-        accelerator._strategy.state.load_engine(model, folder)
-
-
-@cases.on(2)
 def test_a_model_wrapped_in_fsdp1_is_refused():
     accelerator = Accelerator()
     with pytest.raises(paceline.PacelineError, match="Pass the plain model"):

@@ -9,15 +9,19 @@ from typing import Any
 from torch import nn
 
 from paceline._internal.checkpoint import matching, names, rank_state, serialization
+from paceline._internal.checkpoint.conversion import EngineFolders, fit_scheduler
 from paceline._internal.checkpoint.dataloader_state import ResumePoint, SavedPosition, saved_position
 from paceline._internal.checkpoint.errors import CheckpointError, DamagedCheckpointError, run_on_all_ranks
 from paceline._internal.checkpoint.reading import open_state
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.verification import Opened
+from paceline._internal.checkpoint.zero_files import ENGINE_TYPES
 from paceline._internal.core.errors import SettingError
 from paceline._internal.runtime import process
 from paceline._internal.strategies.state.saved import SavedState
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
+
+_CONVERSION_OPTIONS = {"strict", "load_module_strict", "load_module_only", "load_optimizer_states"}
 
 
 def read_position(checkpoint: Opened, file_options: dict[str, Any]) -> SavedPosition:
@@ -74,6 +78,15 @@ class CheckpointLoader:
             raise SettingError(
                 f"load_state got {', '.join(sorted(unknown))}. It takes strict, assign and map_location."
             )
+        self._folders = EngineFolders(run, checkpoint, self._file_options)
+        # These get their state piece by piece, like any other model, and the rest load DeepSpeed's files themselves.
+        self._converted = {at: each for at, each in self._engines.items() if not self._folders.is_native(at, each)}
+        self._engines = {at: each for at, each in self._engines.items() if at not in self._converted}
+        if self._converted and (unknown := self._model_options.keys() - _CONVERSION_OPTIONS):
+            raise SettingError(
+                f"load_state got {', '.join(sorted(unknown))}, which DeepSpeed takes only for a checkpoint of its own "
+                f"layout, and {checkpoint.origin} has another. Leave that out."
+            )
 
     def read(self) -> None:
         run_on_all_ranks(self._group, "load_state (read)", self._read)
@@ -98,19 +111,20 @@ class CheckpointLoader:
             choices = names.safe_model(index), names.pickled_model(index), names.sharded_model(index)
             name = next(filter(self._has, choices), None)
             if name is not None and index not in self._engines:
-                self._weights[index] = self._stored(name, index in self._sharded, root="model")
-        for index in self._engines:
-            self._require(names.engine(index), "a model under DeepSpeed")
+                self._weights[index] = self._stored(name, index in self._sharded | self._converted, root="model")
+            elif self._folders.holds(index) and index not in self._engines:
+                self._weights[index] = self._folders.weights(index)
         if self._engines and self._file_options.get("weights_only") is not False:
             self._inspect_engine_files()
         if not run.load_hooks:
             self._fit_models(run.replicated_models())
-        for index, optimizer in enumerate(run.optimizers()):
-            stored = self._required(names.optimizer(index), "a prepared optimizer", run.access.is_sharded(optimizer))
-            matching.check_optimizer(optimizer, stored)
-            self._steps.append(partial(run.access.set_optimizer_state, optimizer, stored))
+        involves_engines = bool(run.models("engine")) or any(map(self._folders.holds, range(len(prepared.models))))
+        if not self._model_options.get("load_module_only"):
+            self._read_optimizers(involves_engines)
         for index, scheduler in enumerate(prepared.schedulers):
             stored = self._required(names.scheduler(index), "a prepared scheduler")
+            if involves_engines and len(scheduler.optimizers) == 1:
+                fit_scheduler(stored, scheduler, run.access.optimizer_as_built(scheduler.optimizers[0]))
             self._steps.append(partial(run.access.set_object_state, scheduler, stored, False))
         self._read_custom()
         self._read_callbacks()
@@ -119,13 +133,27 @@ class CheckpointLoader:
         elif run.scaler is not None:
             process.warn(f"{self._checkpoint.origin} has no {names.SCALER}, so fp16's loss scale starts afresh.")
 
+    def _read_optimizers(self, involves_engines: bool) -> None:
+        access, is_wanted = self._run.access, self._model_options.get("load_optimizer_states", True)
+        for index, optimizer in enumerate(self._run.loop.prepared.optimizers if is_wanted else ()):
+            if involves_engines and not self._folders.models_of(optimizer).isdisjoint(self._engines):
+                continue
+            stored = self._folders.optimizer(optimizer) if involves_engines else None
+            stored = stored or self._required(
+                names.optimizer(index), "a prepared optimizer", access.is_sharded(optimizer)
+            )
+            matching.check_optimizer(access.optimizer_as_built(optimizer), stored)
+            access.check_optimizer_state(optimizer, stored)
+            self._steps.append(partial(access.set_optimizer_state, optimizer, stored))
+        for index, model in self._converted.items():
+            files = self._folders.files(index)
+            self._steps.append(partial(access.set_engine_progress, model, files.progress if files else {}))
+
     def _inspect_engine_files(self) -> None:
         checkpoint, folders = self._checkpoint, tuple(f"{names.engine(index)}/" for index in self._engines)
         files = sorted(file for file in checkpoint.files if file.startswith(folders) and file.endswith(".pt"))
         for file in files[self._group.rank :: self._group.size]:
-            serialization.require_only(
-                self._run.access.engine_types, checkpoint.path / file, f"{checkpoint.origin}/{file}"
-            )
+            serialization.require_only(ENGINE_TYPES, checkpoint.path / file, f"{checkpoint.origin}/{file}")
 
     def _read_rank_state(self) -> None:
         world, saved = self._run.world, self._saved_ranks()
@@ -217,16 +245,16 @@ class CheckpointLoader:
 
     def _fit_models(self, whole: list[nn.Module]) -> None:
         options = {name: value for name, value in self._model_options.items() if name in ("strict", "assign")}
-        access = self._run.access
+        access, is_strict = self._run.access, options.get("strict", self._model_options.get("load_module_strict", True))
         steps: list[Callable[[], None]] = []
-        for index, model in (self._run.numbered(whole) | self._sharded).items():
+        for index, model in (self._run.numbered(whole) | self._sharded | self._converted).items():
             if index not in self._weights:
                 raise self._lacks(names.safe_model(index), "a prepared model")
             if index in self._sharded:
                 access.allocate(model)
             saved, live = self._weights[index], access.get_model_state(model)
             unchecked = matching.self_loading_modules(model)
-            sources = matching.check_model(live, saved, options.get("strict", True), unchecked)
+            sources = matching.check_model(live, saved, is_strict, unchecked)
             if not options.get("assign"):
                 matching.require_memory(live, sources)
             steps.append(partial(access.set_model_state, model, saved, sources, options))
@@ -238,7 +266,7 @@ class CheckpointLoader:
             run.access.load_engine(model, self._checkpoint.path / names.engine(index), **self._model_options)
         for step in self._steps:
             step()
-        for parameter in [] if self._engines else run.loop.prepared.parameters():
+        for parameter in [] if self._engines or self._converted else run.loop.prepared.parameters():
             parameter.grad = None  # It belongs to weights that are gone.
         start = rank_state.restore(run, self._own, self._position)
         if self._position:
@@ -265,11 +293,6 @@ class CheckpointLoader:
 
     def _lacks(self, name: str, purpose: str) -> CheckpointError:
         checkpoint = self._checkpoint
-        if self._has(names.engine(0)) != bool(self._engines):
-            return CheckpointError(
-                f"{checkpoint.origin} was saved {'without' if self._engines else 'with'} DeepSpeed, which has a "
-                "format of its own. Load it the same way, and carry the weights over with save_model."
-            )
         kind = DamagedCheckpointError if checkpoint.manifest is None else CheckpointError
         return kind(
             f"{checkpoint.origin} has no {name} for {purpose}. Prepare and register the same objects, and the same "

@@ -46,7 +46,7 @@ class _Training:
     given_scheduler: Any
     optimizer: DeepSpeedOptimizerWrapper
     scheduler: DeepSpeedSchedulerWrapper | None
-    empty_groups: list[bool]
+    groups: list[list[torch.Tensor]]
     parameters: set[torch.Tensor]
     fixed: FixedParameters
 
@@ -148,24 +148,24 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         if layout is not None and splits > 1:
             batch_size = config.get_value("train_micro_batch_size_per_gpu")
             arguments["mpu"] = self._sequence_groups = split_attention(model, layout, batch_size)
-        empty_groups = [not group["params"] for group in optimizer.param_groups] if optimizer else []
-        optimized = {each for group in optimizer.param_groups for each in group["params"]} if optimizer else set()
+        groups = [list(group["params"]) for group in optimizer.param_groups] if optimizer else []
+        optimized = {each for group in groups for each in group}
         has_history = _has_stepped(optimizer, model)
         engine: nn.Module = self._library.initialize(model=model, config=config.config, **arguments)[0]
         lifetime.release_with_last_reference(engine, trains=optimizer is not None)
         self._has_engines = True
         if optimizer is not None:
             broadcast_replicated(model.buffers(), self.process.world)  # The engine shares the weights only.
-            if len(optimizer.param_groups) < len(empty_groups):
+            if len(optimizer.param_groups) < len(groups):
                 for stale in _schedulers_of(optimizer):
-                    _drop_empty_groups(stale, empty_groups)
+                    _drop_empty_groups(stale, groups)
             if has_history and engine.optimizer is not optimizer:
                 warn(
                     "DeepSpeed flattens the weights, so the state that this optimizer had before prepare() is not "
                     "used, and it starts afresh. To resume, call load_state after prepare()."
                 )
             clipping = self._run.default_clipping if clipping is None else clipping
-            self._register(engine, optimizer, scheduler, clipping, empty_groups, FixedParameters(engine, optimized))
+            self._register(engine, optimizer, scheduler, clipping, groups, FixedParameters(engine, optimized))
         return engine
 
     def is_prepared(self, model: nn.Module) -> bool:
@@ -200,7 +200,7 @@ class DeepSpeedStrategy(ShardedStrategyBase):
                     raise UsageError(
                         "DeepSpeed takes its scheduler with the model. Pass both to one call of prepare()."
                     )
-                _drop_empty_groups(scheduler, training.empty_groups)
+                _drop_empty_groups(scheduler, training.groups)
         return None
 
     def split_sequences(self, loader: Any) -> Any:
@@ -270,13 +270,13 @@ class DeepSpeedStrategy(ShardedStrategyBase):
         optimizer: Any,
         scheduler: Any,
         clipping: float | None,
-        empty: list[bool],
+        groups: list[list[torch.Tensor]],
         fixed: FixedParameters,
     ) -> None:
         driver, prepared = DeepSpeedEngineWrapper(engine), DeepSpeedOptimizerWrapper(engine.optimizer)
         driver.clipping, prepared.engine = clipping, driver
         own = engine.lr_scheduler and DeepSpeedSchedulerWrapper(engine.lr_scheduler, prepared)
-        training = _Training(driver, optimizer, scheduler, prepared, own, empty, set(prepared.parameters()), fixed)
+        training = _Training(driver, optimizer, scheduler, prepared, own, groups, set(prepared.parameters()), fixed)
         vars(engine)[state.TRAINING] = training
         self._trainings.append(weakref.ref(training))
 
@@ -342,8 +342,9 @@ def _schedulers_of(optimizer: Any) -> list[Any]:
     return [each for each in schedulers if vars(each).get("optimizer") is optimizer]
 
 
-def _drop_empty_groups(scheduler: Any, is_empty: list[bool]) -> None:
+def _drop_empty_groups(scheduler: Any, groups: list[list[torch.Tensor]]) -> None:
     """DeepSpeed removes an optimizer's empty groups, and a scheduler has a list entry for each."""
+    is_empty = [not group for group in groups]
     for name, value in vars(scheduler).items() if any(is_empty) else ():
         if isinstance(value, list) and len(value) == len(is_empty) and name not in SCHEDULER_CHAIN:
             setattr(scheduler, name, [each for each, drops in zip(value, is_empty, strict=True) if not drops])

@@ -27,7 +27,9 @@ from paceline._internal.strategies.unwrap import without_compile_prefix
 # Every rank holds the whole model; it has DTensors; or another library holds it and writes its files.
 Layout = Literal["replicated", "dtensor", "engine"]
 # These choose an optimizer's kernels, and what suits one device may not run on another.
-_KERNEL_OPTIONS = ("foreach", "fused", "capturable")
+KERNEL_OPTIONS = ("foreach", "fused", "capturable")
+# An engine's folder holds one of these: its own files, whole weights, or a note that another model's folder has them.
+ENGINE_TAG, ENGINE_WEIGHTS, SHARED_ENGINE = "engine", "weights.pt", "shared.txt"
 
 
 class OptimizerState(NamedTuple):
@@ -42,13 +44,7 @@ class OptimizerState(NamedTuple):
 
 
 class StateAccess:
-    """Gets and sets state that is replicated or made of DTensors, which a script can make under any strategy.
-
-    Attributes:
-        engine_types: The classes, beyond those that torch allows, that an engine's files may hold.
-    """
-
-    engine_types: frozenset[str] = frozenset()
+    """Gets and sets state that is replicated or made of DTensors, which a script can make under any strategy."""
 
     def __init__(self, process: DistributedContext) -> None:
         self.process = process
@@ -111,6 +107,22 @@ class StateAccess:
         with staged_copies(self.process.device):
             module.load_state_dict(state, **options)
 
+    def optimizer_as_built(self, optimizer: Any) -> Any:
+        """An object with the `param_groups` that the script gave the optimizer, by which checkpoints number them."""
+        return optimizer
+
+    def parameter_names(self, optimizer: Any, models: Sequence[nn.Module]) -> list[list[tuple[int, str] | None]]:
+        """For each parameter of those groups, the number of its model and its name there."""
+        found: dict[torch.Tensor, tuple[int, str]] = {}
+        for index, model in enumerate(models):
+            reshard(model)
+            for name, parameter in without_compile_prefix(dict(bare(model).named_parameters())).items():
+                found.setdefault(parameter, (index, name))
+        return [list(map(found.get, group["params"])) for group in self.optimizer_as_built(optimizer).param_groups]
+
+    def check_optimizer_state(self, optimizer: Any, saved: SavedState) -> None:
+        """Raise if `set_optimizer_state` could not take it, although its groups fit."""
+
     def get_optimizer_state(self, optimizer: Any, group: Group, writers: Sequence[int]) -> OptimizerState:
         """All ranks of `group` call. State that is not sharded is needed on the ranks in `writers` only."""
         if self._consolidates(optimizer):
@@ -146,7 +158,7 @@ class StateAccess:
         defaults = getattr(optimizer, "defaults", {})
         for group, own in zip(state["param_groups"] if groups else (), optimizer.param_groups, strict=False):
             # Only what the constructor was given: the fast path also writes into the groups.
-            group.update({key: own[key] for key in _KERNEL_OPTIONS if key in own and own[key] is defaults.get(key)})
+            group.update({key: own[key] for key in KERNEL_OPTIONS if key in own and own[key] is defaults.get(key)})
         with staged_copies(self.process.device):
             optimizer.load_state_dict(state)
 
@@ -168,6 +180,13 @@ class StateAccess:
     def save_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
         """Write a model whose layout is `engine`, with its optimizer, into `folder`. All ranks call."""
         raise NotImplementedError
+
+    def can_load_engine(self, model: nn.Module, folder: Path) -> bool:
+        """Whether `load_engine` takes these files, which is so if the same layout wrote them."""
+        return False
+
+    def set_engine_progress(self, model: nn.Module, progress: Mapping[str, Any]) -> None:
+        """Give an engine whose state was set piece by piece what it counts itself. `progress` may be empty."""
 
     def load_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
         """The reverse of `save_engine`."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -31,6 +34,23 @@ class SavedState(ABC):
     @abstractmethod
     def read(self, destination: Destination | None = None) -> Any:
         """The state that `outline` describes now, with its values."""
+
+    def read_part(self, outline: Any) -> Any:
+        """The values of some of the outline, which keeps the keys that lead to them."""
+        part = copy.copy(self)
+        part.outline = outline
+        return part.read()
+
+    def read_at(self, address: Address) -> Any:
+        outline = functools.reduce(operator.getitem, address, self.outline)
+        for key in reversed(address):
+            outline = {key: outline}
+        return functools.reduce(operator.getitem, address, self.read_part(outline))
+
+    def read_flat(self, address: Address, start: int, stop: int) -> torch.Tensor:
+        """These elements of one tensor, as it would be if flattened."""
+        whole: torch.Tensor = self.read_at(address)
+        return whole.reshape(-1)[start:stop]
 
 
 def map_tensors(function: Callable[[Address, Any], Any], state: Any, address: Address = ()) -> Any:
