@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ NO_TERMS: Terms = np.zeros(10)
 _MOST_COUNTS = 16
 _SPARE_COUNTS = 2  # Beyond those that the polynomial needs. They show whether it holds.
 _TOLERANCE = 0.05
+# Of models with experts, another modality, or attention whose heads have several sizes.
+_UNUSUAL_SETTING = re.compile(r"n\w*_experts|moe_\w+|(vision|audio)_config|kv_lora_rank|add_cross_attention")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -124,7 +127,7 @@ def _causal_lm_flops(models: list[nn.Module], terms: Terms) -> float | None:
     config: Any = decoders[-1].config
     layers, heads = getattr(config, "num_hidden_layers", None), getattr(config, "num_attention_heads", None)
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    is_unusual = any("expert" in key or "vision" in key or "lora_rank" in key for key in vars(config))
+    is_unusual = any(value and _UNUSUAL_SETTING.fullmatch(key) for key, value in vars(config).items())
     if not layers or not heads or kinds or is_unusual or any(each.ndim > 2 for each in trained[0].parameters()):
         return None
     per_token = 0

@@ -19,6 +19,7 @@ import torch
 from paceline._internal.core.callback import BatchEvent, StepEvent
 from paceline._internal.core.torch_private.dtensor import local_tensor
 from paceline._internal.core.torch_private.fsdp import wrap_gathering
+from paceline._internal.core.torch_private.untraced import untraced
 from paceline._internal.data.iteration import LoaderIteration, active_iterations
 from paceline._internal.data.origin import Origin
 from paceline._internal.loop.callbacks.registry import InternalCallback
@@ -118,16 +119,19 @@ class StepMeter(InternalCallback):
         if self._reads_values and loss.numel() == 1 and len(self._step.losses) < _MOST_INTERVALS:
             self._step.losses.append(local_tensor(loss.detach()).reshape(()).to(torch.float32, copy=True))
 
+    @untraced
     def before_iteration(self, loader: Any, origin: Origin) -> None:
         if self.flops is not None:
             self.flops.cancel()  # Workers that are forked now would inherit the watch.
         self._begin_fetch()
 
+    @untraced
     def between_batches(self, current: LoaderIteration) -> None:
         if self.flops is not None:
             self.flops.set_paused(True)
         self._begin_fetch()
 
+    @untraced
     def on_batch_start(self, batch: BatchEvent) -> None:
         began, self._fetch_began, step = self._fetch_began, None, self._step
         if began is None or (current := active_iterations.over(batch.loader)) is None:
@@ -157,6 +161,7 @@ class StepMeter(InternalCallback):
             if is_first and is_training and self._has_stepped and is_waited_for and not step.has_backward:
                 self.flops.begin_step(shapes)
 
+    @untraced
     def after_iteration(self, current: LoaderIteration) -> None:
         step, self._fetch_began = self._step, None
         if not self._loop.prepared.optimizers or threading.get_ident() != self._thread:
@@ -171,11 +176,13 @@ class StepMeter(InternalCallback):
     def before_save(self, place: str, may_wait: bool) -> None:
         self._begin_pause(None)
 
+    @untraced
     def on_before_backward(self, loss: torch.Tensor) -> None:
         if self._pause is not None:
             self._end_pause(self._pause[1])
         self._step.has_backward, self._backward_began = True, self._clock.now()
 
+    @untraced
     def after_backward(self) -> None:
         began, self._backward_began = self._backward_began, None
         self._note_shared(began)
@@ -188,6 +195,7 @@ class StepMeter(InternalCallback):
         if self.flops is not None:
             self.flops.set_paused(False)
 
+    @untraced
     def on_step_end(self, step: StepEvent) -> None:
         if self._pause is not None:
             self._end_pause(self._pause[1])

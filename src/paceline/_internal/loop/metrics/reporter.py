@@ -11,6 +11,7 @@ import torch
 
 from paceline._internal.core.callback import StepEvent
 from paceline._internal.core.run_record import RECORD_FILE, append_entry
+from paceline._internal.core.torch_private.untraced import untraced
 from paceline._internal.loop.callbacks.registry import InternalCallback
 from paceline._internal.loop.metrics.devices import device_name
 from paceline._internal.loop.metrics.summary import duration
@@ -38,6 +39,7 @@ class Reporter(InternalCallback):
         self._step = 0
         self._loop_step: int | None = None
         self._last_save: int | None = None
+        self._recorded_warnings: set[str] = set()
         throughput.meter.take("reports")
 
     def begin(self, step: int) -> None:
@@ -47,11 +49,13 @@ class Reporter(InternalCallback):
         stall_listeners.add(self)
         self._record("start", processes=context.world.size, device=device_name(context.device))
 
+    @untraced
     def on_before_backward(self, loss: torch.Tensor) -> None:
         current = self._loop.policy.training_iteration()
         if not self.is_driven and not (current is not None and current.info.is_padding):
             self.throughput.meter.note_loss(loss)
 
+    @untraced
     def on_step_end(self, step: StepEvent) -> None:
         if self.is_driven:
             return
@@ -93,6 +97,9 @@ class Reporter(InternalCallback):
             for part in ("data", "compute")
         }
         self._record("report", **known, steps=ranks[0].steps, **by_rank)
+        for kind in sorted(reading.warnings.keys() - self._recorded_warnings):
+            self._recorded_warnings.add(kind)
+            self._record("warning", text=reading.warnings[kind])
         self.log({f"throughput/{name}": value for name, value in known.items()}, self._step)
 
     def _record(self, kind: str, on_any_rank: bool = False, **fields: Any) -> None:

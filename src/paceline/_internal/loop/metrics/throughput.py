@@ -18,6 +18,7 @@ class Reading(NamedTuple):
     figures: dict[str, Any]
     times: dict[int, Times]
     ranks: list[RankFigures]
+    warnings: dict[str, str]
 
 
 class Throughput:
@@ -48,11 +49,12 @@ class Throughput:
         world = strategy.process.world
         ranks = world.all_gather_object("throughput", self._own_figures(self.meter.take(reader)))
         self.count_flops()
-        for kind, message in diagnose(ranks).items():
+        warnings = diagnose(ranks)
+        for kind, message in warnings.items():
             self._warnings.once(kind, message)
         gathers_unseen = strategy.state_layout != "replicated" and not self.meter.sees_gathers
         hides_waits = world.size > 1 and (strategy.data_group.size < world.size or gathers_unseen)
-        return Reading(*summarise(ranks, hides_waits), ranks)
+        return Reading(*summarise(ranks, hides_waits), ranks, warnings)
 
     def _own_figures(self, totals: Totals) -> RankFigures:
         strategy, steps = self.loop.strategy, totals.steps

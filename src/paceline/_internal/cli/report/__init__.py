@@ -1,0 +1,1 @@
+"""The page that `paceline report` makes of a run's record."""
