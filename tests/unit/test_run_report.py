@@ -184,6 +184,12 @@ def test_ranks_that_wait_inside_their_forward_pass_are_not_blamed():
     assert summarise(ranks((0, 1, 4.1), (0, 1.1, 4)), True)[0]["slowest_rank"] is None
 
 
+def test_a_rank_that_may_have_had_long_batches_by_chance_is_not_blamed():
+    uneven = ranks((0, 2, 1), (0, 1, 2))
+    assert diagnose(uneven)["compute"].startswith("Rank 1 keeps the others waiting")
+    assert not diagnose([each._replace(uncertainty=0.4) for each in uneven])
+
+
 def test_a_toy_models_loader_gets_no_warning():
     assert not diagnose(ranks((0.001, 0.0001, 0.0001)))
     assert diagnose(ranks(*[(1, 1, 1)] * 1024))["data"].startswith("Ranks 0-1023 wait for data for 33% of each step")

@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from paceline import Accelerator, FullyShardedDataParallelPlugin, ParallelismConfig
 from paceline._internal.core.torch_private.compiler import has_dispatch_mode
 from paceline._internal.core.torch_private.flops import FlopWatch, has_compiled_code
+from tests.support import sharding
 from tests.support.harness import Cases
 from tests.support.llama import llama
 from tests.support.toys import mlp, weights_of
@@ -109,9 +109,12 @@ def test_recomputation_frozen_weights_and_the_optimizer_add_nothing():
 @cases.on(1)
 def test_it_is_unknown_where_an_operator_has_no_formula_or_the_shapes_do_not_decide():
     inputs, calls = [torch.ones(2, length, 3) for length in range(2, 12)], iter(range(1, 100))
-    lstm = nn.ModuleList([nn.LSTM(3, 4), nn.Linear(4, 1)])
-    flops = measured_flops(lstm, inputs, lambda model, batch: model[1](model[0](batch)[0]).sum())
-    assert flops is None or not torch.backends.mkldnn.is_available()
+
+    @torch.library.custom_op("tests::own_attention", mutates_args=())
+    def own_attention(batch: torch.Tensor) -> torch.Tensor:
+        return batch + 1
+
+    assert measured_flops(mlp(), inputs, lambda model, batch: model(own_attention(batch)).sum()) is None
 
     def every_other_is_longer(model, batch):
         return model(batch.repeat(1 + next(calls) % 2, 1, 1)).sum()
@@ -141,6 +144,33 @@ def test_ranks_that_share_a_model_or_a_batch_count_it_once():
     ):
         assert measured_flops(llama(1), batches, **options) == pytest.approx(expected, rel=margin)
         assert measured_flops.tokens == pytest.approx(6 * 16)
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_pipelines_and_deepspeed():
+    batches = texts([8] * 6)
+    expected = plain_flops(llama(), batches)
+    for options in ({"parallelism_config": ParallelismConfig(pp_size=2)}, sharding.zero(3)):
+        assert measured_flops(llama(), batches, **options) == pytest.approx(expected, rel=0.02)
+        assert measured_flops.tokens == pytest.approx(6 * 16)
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_a_split_sequence_counts_once():
+    accelerator, model = Accelerator(parallelism_config=ParallelismConfig(cp_size=2), peak_flops=PEAK), llama()
+    expected = plain_flops(model, texts([8]))
+    loader = DataLoader(texts([8] * 4), 1, collate_fn=lambda samples: samples[0])
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+    for batch in loader:
+        with accelerator.maybe_context_parallel([batch["input_ids"]], [1]):
+            accelerator.backward(model(**batch).loss)
+        optimizer.step()
+    figures = accelerator.throughput()
+    assert figures["tokens_per_second"] * figures["step_seconds"] == pytest.approx(16)
+    # Ring attention leaves out some of the blocks that the causal mask hides.
+    assert figures["mfu"] * 2 * PEAK * figures["step_seconds"] == pytest.approx(expected, rel=0.05)
 
 
 @cases.on(1)

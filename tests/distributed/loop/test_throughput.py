@@ -22,6 +22,7 @@ from tests.support.host_waits import no_waiting_for
 from tests.support.timing import entries, own_time
 
 cases = Cases(__file__)
+impatient = Cases(__file__, env={"PACELINE_STALL_TIMEOUT": "3"})
 LENGTH = 6
 
 
@@ -262,6 +263,17 @@ def test_reports_reach_the_screen_the_trackers_and_the_record(folder):
     )
     report = entries(folder, "report")[-1]
     assert report["loss"] == "nan" and len(report["compute_ms"]) == run.accelerator.num_processes
+
+
+@pytest.mark.slow
+@impatient.on(2)
+def test_a_stall_is_recorded(folder):
+    run = Run(project_dir=folder, report_every=100).epoch()
+    while run.accelerator.is_main_process and not entries(folder, "stall"):
+        time.sleep(0.2)
+    run.epoch()
+    (stall,) = entries(folder, "stall")
+    assert stall["step"] == 3 and "rank 1 has waited" in stall["text"] and "Rank 0: busy" in stall["text"]
 
 
 @cases.on(1)

@@ -33,10 +33,12 @@ def load():
 
 
 def take_the_gpu_paths():
-    """Paceline keeps side streams and fused steps to the types of device that it knows."""
+    """Paceline keeps side streams, timed events and fused steps to the types of device that it knows."""
+    from paceline._internal.loop.metrics import clocks
     from paceline._internal.optim import fused
     from paceline._internal.runtime import transfers
 
+    clocks._DEVICES_WITH_EVENTS += (NAME,)
     transfers._DEVICES_WITH_STREAMS += (NAME,)
     for dtypes in fused._KERNELS.values():
         dtypes[NAME] = dtypes["cpu"]

@@ -10,6 +10,7 @@
 #include <torch/library.h>
 
 #include <atomic>
+#include <chrono>
 #include <map>
 #include <mutex>
 
@@ -78,7 +79,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream getNewStream(Device, int) const override { return stream(++streams); }
   Stream getStreamFromGlobalPool(Device, bool) const override { return stream(++streams); }
   Stream exchangeStream(Stream next) const override { return stream(std::exchange(current_stream, next.id())); }
-  void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag) const override { *event = &streams; }
+  void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+    *event = reinterpret_cast<void*>(std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count());
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    return (reinterpret_cast<int64_t>(end) - reinterpret_cast<int64_t>(start)) / 1e6;
+  }
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const Stream&) const override { return true; }

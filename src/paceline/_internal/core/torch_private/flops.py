@@ -79,6 +79,8 @@ def _flops_of(func: Any, args: Any, kwargs: Any, result: Any) -> int | None:
     if name in ("aten::_grouped_mm", "aten::_scaled_grouped_mm"):
         left, right = args[:2]
         return int(2 * (right.numel() * left.shape[-2] if left.ndim > right.ndim else left.numel() * right.shape[-1]))
+    if name in ("aten::addmm_", "aten::baddbmm_"):
+        return int(2 * args[1].numel() * args[2].shape[-1])
     formula = flop_registry.get(getattr(func, "overloadpacket", None))
     if formula is None or _NEEDS_VALUES.search(name):
         return None

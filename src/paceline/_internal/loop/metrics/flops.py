@@ -59,7 +59,8 @@ class FlopCounter:
     def begin_step(self, shapes: Shapes) -> None:
         """Count the step that begins with a batch of these shapes, if that would tell something new."""
         self.cancel()
-        if not self._is_countable or self._attempts >= _MOST_COUNTS or (shapes in self._seen and not self._wants_more):
+        is_known = not shapes or (shapes in self._seen and not self._wants_more)
+        if is_known or not self._is_countable or self._attempts >= _MOST_COUNTS:
             return
         from paceline._internal.core.torch_private.flops import FlopWatch, has_compiled_code
 
@@ -90,12 +91,12 @@ class FlopCounter:
         if self._watch is not None and self._watch.stop():
             self._watch = None
 
-    def estimate(self, terms: Terms, ranks_per_batch: float) -> float | None:
-        """This rank's FLOPs for steps with that sum of terms."""
+    def estimate(self, terms: Terms, ranks_per_batch: float, is_text: bool) -> float | None:
+        """This rank's FLOPs for steps with that sum of terms. `is_text` says that their first size is a length."""
         if self._counts and self._trained != self._count_trained():  # Layers were frozen, or thawed.
             self.forget()
         if not self._is_countable:
-            flops = _causal_lm_flops(self._models, terms)
+            flops = _causal_lm_flops(self._models, terms) if is_text else None
             return flops and flops / ranks_per_batch
         flops, _, is_determined = self._fit(terms)
         self._wants_more |= not is_determined
@@ -131,10 +132,11 @@ def _causal_lm_flops(models: list[nn.Module], terms: Terms) -> float | None:
     if not layers or not heads or kinds or is_unusual or any(each.ndim > 2 for each in trained[0].parameters()):
         return None
     per_token = 0
+    module: Any
     for module in trained[0].modules():
         weight = dict(module.named_parameters(recurse=False)).get("weight")
         if weight is not None and hasattr(module, "in_features"):  # Sharded and quantised weights have other sizes.
-            per_token += module.in_features * module.out_features * (6 if weight.requires_grad else 4)  # type: ignore[operator]
+            per_token += module.in_features * module.out_features * (6 if weight.requires_grad else 4)
         elif weight is not None and type(module).__name__ == "Conv1D":
             per_token += math.prod(getattr(weight, "ds_shape", weight.shape)) * (6 if weight.requires_grad else 4)
     width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)

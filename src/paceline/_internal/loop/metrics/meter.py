@@ -25,7 +25,7 @@ from paceline._internal.data.origin import Origin
 from paceline._internal.loop.callbacks.registry import InternalCallback
 from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.loop.metrics.batches import count_tokens, shapes_of
-from paceline._internal.loop.metrics.clocks import Interval, Stamp, clock_for
+from paceline._internal.loop.metrics.clocks import DeviceClock, Interval, Stamp, clock_for
 from paceline._internal.loop.metrics.flops import NO_TERMS, FlopCounter, Terms, terms_of
 
 # A longer list belongs to a loop that takes no steps. On a GPU each entry holds events.
@@ -67,7 +67,8 @@ class _Step:
     __slots__ = ("batches", "end", "has_backward", "is_timed", "losses", "pauses", "shared", "start")
 
     def __init__(self, start: Stamp) -> None:
-        self.start, self.end = start, None
+        self.start = start
+        self.end: Stamp = None
         self.is_timed, self.has_backward = True, False
         self.batches: dict[LoaderIteration, _Batches] = {}
         self.pauses: list[Interval] = []
@@ -87,7 +88,7 @@ class StepMeter(InternalCallback):
     def __init__(self, loop: StepCoordinator, device: torch.device) -> None:
         self._loop, self._device = loop, device
         self._clock = clock_for(device)
-        self._reads_values = device.type not in ("xla", "mps")  # There it cannot be done without a wait.
+        self._reads_values = device.type == "cpu" or isinstance(self._clock, DeviceClock)  # Elsewhere it takes a wait.
         self._totals: dict[str, Totals] = {"script": Totals()}
         self.recent: deque[tuple[float, float, float]] = deque(maxlen=_RECENT_STEPS)
         self.flops: FlopCounter | None = None

@@ -81,7 +81,7 @@ class Reporter(InternalCallback):
 
     def on_stall(self, report: str) -> None:
         """Called on another thread, on whichever rank has made the report."""
-        self._record("stall", on_any_rank=True, text=report)
+        self._record("stall", text=report)
 
     def _report(self, reading: Reading) -> None:
         ranks = reading.ranks
@@ -102,9 +102,9 @@ class Reporter(InternalCallback):
             self._record("warning", text=reading.warnings[kind])
         self.log({f"throughput/{name}": value for name, value in known.items()}, self._step)
 
-    def _record(self, kind: str, on_any_rank: bool = False, **fields: Any) -> None:
+    def _record(self, kind: str, **fields: Any) -> None:
         folder = self.folder()
-        if folder is None or not (on_any_rank or self._loop.strategy.process.world.rank == 0):
+        if folder is None or not (kind == "stall" or self._loop.strategy.process.world.rank == 0):
             return
         if "://" in str(folder):
             self._warnings.once("url", f"`paceline report` needs a record on a disk, and {folder} is a URL.")

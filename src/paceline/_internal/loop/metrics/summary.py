@@ -38,7 +38,12 @@ class Times(NamedTuple):
 
 
 class RankFigures(NamedTuple):
-    """Amounts are per step. `usual` leaves out the slowest of the latest steps, which one hiccup may have caused."""
+    """Amounts are per step.
+
+    Attributes:
+        usual: Of the latest steps, without the slowest, which one hiccup may have caused.
+        uncertainty: The standard error of `usual.compute`. Batches of many lengths make ranks differ by chance.
+    """
 
     shard: int
     times: Times | None = None
@@ -51,6 +56,7 @@ class RankFigures(NamedTuple):
     loss: float = 0.0
     losses: int = 0
     steps: int = 0
+    uncertainty: float = 0.0
 
 
 class Straggler(NamedTuple):
@@ -99,7 +105,7 @@ def diagnose(ranks: Sequence[RankFigures]) -> dict[str, str]:
             + ("" if is_all else " Check the disk and the CPUs there, and whether that share of the data is heavier.")
         )
     slow = _straggler(times)
-    if not slow.is_data and slow.seconds >= notable:
+    if not slow.is_data and slow.seconds >= max(notable, 5 * ranks[slow.rank].uncertainty):
         found["compute"] = (
             f"Rank {slow.rank} keeps the others waiting: its forward pass, with the script's code around it, takes "
             f"{duration(slow.seconds)} longer than theirs, of a step of {duration(seconds)}. Look for a throttled or "

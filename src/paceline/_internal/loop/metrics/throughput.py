@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.loop.metrics import devices
@@ -11,7 +14,7 @@ from paceline._internal.loop.metrics.meter import StepMeter, Totals
 from paceline._internal.loop.metrics.summary import RankFigures, Times, diagnose, summarise
 from paceline._internal.runtime import process
 
-_STEPS_BEFORE_A_WARNING, _SLOWEST_LEFT_OUT = 5, 2
+_STEPS_BEFORE_A_WARNING, _STEPS_TO_JUDGE, _SLOWEST_LEFT_OUT = 5, 20, 2
 
 
 class Reading(NamedTuple):
@@ -52,15 +55,22 @@ class Throughput:
         warnings = diagnose(ranks)
         for kind, message in warnings.items():
             self._warnings.once(kind, message)
-        gathers_unseen = strategy.state_layout != "replicated" and not self.meter.sees_gathers
-        hides_waits = world.size > 1 and (strategy.data_group.size < world.size or gathers_unseen)
-        return Reading(*summarise(ranks, hides_waits), ranks, warnings)
+        return Reading(*summarise(ranks, world.size > 1 and self._forward_hides_waits()), ranks, warnings)
+
+    def _forward_hides_waits(self) -> bool:
+        strategy = self.loop.strategy
+        layout = strategy.options.parallelism_config
+        if strategy.data_group.size < strategy.process.world.size or (layout is not None and layout.ep_enabled):
+            return True
+        return strategy.state_layout != "replicated" and not self.meter.sees_gathers
 
     def _own_figures(self, totals: Totals) -> RankFigures:
         strategy, steps = self.loop.strategy, totals.steps
+        usual, uncertainty = self._usual_times(steps)
         figures = RankFigures(
             strategy.data_group.rank,
-            usual=self._usual_times(),
+            usual=usual,
+            uncertainty=uncertainty,
             memory=devices.peak_memory(strategy.process.device),
             loss=totals.loss,
             losses=totals.losses,
@@ -77,18 +87,20 @@ class Throughput:
             peak_flops=flops and self._peak(),
         )
 
-    def _usual_times(self) -> Times | None:
+    def _usual_times(self, new_steps: int) -> tuple[Times | None, float]:
         if len(self.meter.recent) < _STEPS_BEFORE_A_WARNING:
-            return None
-        steps = sorted(self.meter.recent)[:-_SLOWEST_LEFT_OUT]
-        seconds, data, shared = map(sum, zip(*steps, strict=True))
-        return Times.mean(seconds, data, shared, len(steps))
+            return None, 0.0
+        steps = np.array(sorted(list(self.meter.recent)[-max(new_steps, _STEPS_TO_JUDGE) :])[:-_SLOWEST_LEFT_OUT])
+        seconds, data, shared = steps.sum(0).tolist()
+        spread = float(np.std(steps[:, 0] - steps[:, 1] - steps[:, 2], ddof=1))
+        return Times.mean(seconds, data, shared, len(steps)), spread / math.sqrt(len(steps))
 
     def _flops_per_step(self, totals: Totals) -> float | None:
         strategy, counter = self.loop.strategy, self.meter.flops
         if counter is None or totals.terms is None:
             return None
-        flops = counter.estimate(totals.terms, strategy.process.world.size / strategy.data_group.size)
+        ranks_per_batch = strategy.process.world.size / strategy.data_group.size
+        flops = counter.estimate(totals.terms, ranks_per_batch, is_text=totals.tokens is not None)
         return flops and flops / totals.steps_with_terms
 
     def _peak(self) -> float | None:
