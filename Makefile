@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST := $(VENV)-transformers-4.46
 LAST_4 := $(VENV)-transformers-4.57
 TRAINER_CRASHES := tests/integration/transformers/test_crashes.py
-WITH_OTHER_LIBRARIES := $(addprefix tests/integration/transformers/test_,trainer.py sharded_trainers.py zero3_loading.py) \
+WITH_OTHER_LIBRARIES := $(addprefix tests/integration/transformers/test_,trainer.py sharded_trainers.py zero3_loading.py monitoring.py) \
 	tests/integration/bigmodel/test_libraries.py tests/integration/compat/test_diffusers_training.py \
 	tests/unit/core/transformers_private
 

@@ -226,7 +226,8 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
       TORCH_CHECK(tensor.is_privateuseone(), op.schema().name(), " got tensors of two devices");
       return crossing.to_cpu(tensor);
     });
-  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+  // A dispatch mode would call the operator anew, and so reach the CPU's backend.
+  op.redispatchBoxed((keys & c10::after_autograd_keyset).remove(DispatchKey::Python), stack);
   for (auto value = stack->end() - op.schema().returns().size(); value != stack->end(); value++)
     *value = map_tensors(*value, [&](const Tensor& tensor) { return crossing.to_device(tensor); });
 }

@@ -1,4 +1,4 @@
-"""Timing one rank's steps. It is always on, so each event only notes a moment, and a step is added up when it is done.
+"""Timing one rank's steps. It is always on, so an event only notes a moment, and finished steps are added up later.
 
 A step lasts from the end of the one before to its own end, less any pause for an evaluation, a save or a new epoch.
 All ranks leave a backward pass together, so the time outside it shows which of them the others wait for.
@@ -31,6 +31,7 @@ from paceline._internal.loop.metrics.flops import NO_TERMS, FlopCounter, Terms, 
 # A longer list belongs to a loop that takes no steps. On a GPU each entry holds events.
 _MOST_INTERVALS = 20_000
 _RECENT_STEPS = 100
+_STEPS_ADDED_TOGETHER = 16  # Which is several times as fast as one by one, after a model has emptied the caches.
 
 
 @dataclass
@@ -135,7 +136,7 @@ class StepMeter(InternalCallback):
     @untraced
     def on_batch_start(self, batch: BatchEvent) -> None:
         began, self._fetch_began, step = self._fetch_began, None, self._step
-        if began is None or (current := active_iterations.over(batch.loader)) is None:
+        if began is None or (current := active_iterations.latest_of(self._loop)) is None:
             return
         now, is_first = self._clock.now(), not step.batches
         if self._pause is not None:  # A callback has saved since the request.
@@ -219,7 +220,8 @@ class StepMeter(InternalCallback):
         self._step, self._thread, self._has_stepped = _Step(done.end), threading.get_ident(), True
         if done.end is not None:
             self._queued.append((done, used))
-            self._add_finished()
+            if len(self._queued) >= _STEPS_ADDED_TOGETHER:
+                self._add_finished()
         if self._models != len(self._loop.prepared.models):
             self._watch_gathers()
 
@@ -228,6 +230,7 @@ class StepMeter(InternalCallback):
 
     def after_reset(self) -> None:
         self._step, self._pause, self._models, self._has_stepped = _Step(None), None, 0, False
+        self._add_finished()
         self.recent.clear()
         if self.flops is not None:
             self.flops.cancel()
