@@ -14,6 +14,7 @@ from torch import nn
 from paceline._internal.checkpoint import dcp, export, matching
 from paceline._internal.checkpoint.trainer_format.files import TrainerFiles, on_all, on_main
 from paceline._internal.core.errors import SettingError
+from paceline._internal.core.torch_private.dtensor import local_tensor
 from paceline._internal.runtime import process
 from paceline._internal.strategies.state.access import StateAccess, parameters_of
 from paceline._internal.strategies.state.model_tensors import (
@@ -23,6 +24,7 @@ from paceline._internal.strategies.state.model_tensors import (
     reshard,
     set_extra_state,
 )
+from paceline._internal.strategies.state.saved import SavedState
 from paceline._internal.strategies.unwrap import is_peft_model, without_compile_prefix
 
 Folder = str | os.PathLike[str]
@@ -81,15 +83,24 @@ def load_fsdp_model(
     Returns:
         Empty lists of missing and unexpected keys, since any of either is an error.
     """
+    load_weights(
+        accelerator, model, TrainerFiles(input_dir, FSDP_MODEL_NAME, model_index, "model").open(), adapter_only
+    )
+    return LoadResult([], [])
+
+
+def load_weights(accelerator: Any, model: nn.Module, saved: SavedState, adapter_only: bool) -> None:
     (_access_to_stages(accelerator) or StateAccess(process.current())).allocate(model)
-    saved, live = TrainerFiles(input_dir, FSDP_MODEL_NAME, model_index, "model").open(), live_tensors(model)
+    live = live_tensors(model)
     if adapter_only and matching.match_names(live, saved).keys() != live.keys():
-        live = _model_tensors(model, adapter_only)
+        # Files may also have an adapter's weights under the model's own names.
+        live = _model_tensors(model, adapter_only) | {
+            name: live[name] for name in saved.outline if name in live and is_peft_model(model)
+        }
     sources = on_all(f"read {saved.source}", lambda: matching.check_model(live, saved))
     targets = {(source,): live[name] for name, source in sources.items() if not is_extra_state(name)}
     loaded = on_all(f"read {saved.source}", lambda: saved.read(lambda address, _: targets.get(address)))
     set_extra_state(model, without_compile_prefix(loaded))
-    return LoadResult([], [])
 
 
 def save_fsdp_optimizer(
@@ -132,7 +143,7 @@ def load_fsdp_optimizer(
     adapter_only: bool = False,
     use_dcp: bool = True,
 ) -> None:
-    """Load what `save_fsdp_optimizer` wrote, in whichever form it is there.
+    """Load what `save_fsdp_optimizer` wrote, in whichever form it is there, or else Trainer's `optimizer.pt`.
 
     Args:
         fsdp_plugin: The plugin of the run. The files themselves show their form.
@@ -145,9 +156,13 @@ def load_fsdp_optimizer(
         use_dcp: What the optimizer was saved with. The files themselves show it.
     """
     names = _parameter_names(optimizer, model)
-    saved = TrainerFiles(input_dir, "optimizer", optimizer_index, "optimizer").open()
+    unsharded = None if optimizer_index else Path(input_dir, "optimizer.pt")
+    saved = TrainerFiles(input_dir, "optimizer", optimizer_index, "optimizer").open(unsharded)
     saved.outline = {"state": {}, **saved.outline}  # Flattening drops an empty dict.
-    if [name for group in saved.outline["param_groups"] for name in group["params"]] != names:
+    keys = [name for group in saved.outline["param_groups"] for name in group["params"]]
+    if keys == list(range(len(names))):  # An unsharded Trainer has numbered them.
+        matching.check_optimizer(optimizer, saved)
+    elif keys != names:
         raise SettingError(f"The optimizer saved in {saved.source} has other weights. Build the same one.")
     access = _access_to_stages(accelerator) or StateAccess(process.current())
     on_all(f"load {saved.source}", lambda: access.set_optimizer_state(optimizer, saved))
@@ -197,9 +212,16 @@ def _model_tensors(model: nn.Module, adapter_only: bool) -> dict[str, Any]:
     tensors = live_tensors(model)
     if not (adapter_only and is_peft_model(model)):
         return tensors
-    adapter: dict[str, Any] = sys.modules["peft"].get_peft_model_state_dict(
-        bare(model), tensors, bare(model).active_adapter, save_embedding_layers=False
-    )
+
+    def select(state: dict[str, Any]) -> dict[str, Any]:
+        options = {"adapter_name": bare(model).active_adapter, "save_embedding_layers": False}
+        return dict(sys.modules["peft"].get_peft_model_state_dict(bare(model), state, **options))
+
+    # Given DTensors, PEFT returns gathered copies, and nothing can be loaded into those.
+    local = {name: local_tensor(each) for name, each in tensors.items()}
+    adapter, own = select(dict(local)), {id(each): tensors[name] for name, each in local.items()}
+    only_selects = all(id(each) in own for each in adapter.values())
+    adapter = {name: own[id(each)] for name, each in adapter.items()} if only_selects else select(tensors)
     # Embeddings that were trained beside the adapter are needed to resume too.
     named = {id(each) for each in adapter.values()}
     trained = {name: each for name, each in tensors.items() if getattr(each, "requires_grad", False)}

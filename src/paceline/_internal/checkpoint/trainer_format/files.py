@@ -64,12 +64,14 @@ class TrainerFiles:
             on_all(writing, partial(_RankFile.write, state, staged / self._rank_file))
         on_main(writing, partial(self._commit, staged, target))
 
-    def open(self) -> SavedState:
-        """Whichever form is there. Only rank 0 needs to see a whole file."""
+    def open(self, otherwise: Path | None = None) -> SavedState:
+        """Whichever form is there, or else the whole file `otherwise`. Only rank 0 needs to see a whole file."""
         file, folder, world = self._file, self._folder, self._world
         has_file, has_shards, has_folder = world.broadcast_object(
             (file.is_file(), (folder / ".metadata").is_file(), folder.is_dir())
         )
+        if otherwise is not None and not (has_file or has_folder) and world.broadcast_object(otherwise.is_file()):
+            file, has_file = otherwise, True
         if has_file:
             state = on_main(f"read {file}", lambda: load_pickled(file, "cpu", mmap=True))
             return BroadcastState(state, str(file), world)
