@@ -47,7 +47,9 @@ class StackedExperts(nn.Module):
             *at, choice = torch.where(indices == expert)
             if len(choice):
                 hidden = (self.norm(tokens[tuple(at)]) @ self.up[expert] * weights[(*at, choice)][:, None]).tanh()
-                output = output.index_put(at, hidden @ self.down[expert] * self.gain[expert], accumulate=True)
+                output = output.index_put(
+                    at, (hidden @ self.down[expert] * self.gain[expert]).to(output), accumulate=True
+                )
         return output
 
 

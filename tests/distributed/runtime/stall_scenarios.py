@@ -21,6 +21,7 @@ from paceline import Accelerator, FullyShardedDataParallelPlugin
 from paceline._internal.core.settings.stalls import recorder_variables
 from paceline._internal.runtime.distributed import new_groups
 from paceline._internal.runtime.distributed.stores import serve_store
+from paceline.parallelism_config import ParallelismConfig, TorchExpertParallelConfig
 from paceline.utils import broadcast
 
 SCENARIOS = {}
@@ -67,6 +68,23 @@ def hangs_before_fsdp_backward():
     if accelerator.process_index == 1:
         time.sleep(600)  # here: hangs
     loss.backward()  # here: fsdp
+
+
+@scenario(PACELINE_STALL_TIMEOUT="8")
+def sleeps_before_its_experts():
+    class Experts(torch.nn.Linear):
+        def forward(self, tokens, indices, weights):
+            return tokens * self.weight[indices[:, 0]] * weights
+
+    class Mixture(torch.nn.ModuleDict):
+        def forward(self, tokens):
+            if accelerator.process_index == 1:
+                until_reported()  # here: before the experts
+            return self["experts"](tokens, torch.ones(1, 1).long(), torch.ones(1, 1))
+
+    layout = ParallelismConfig(ep_size=2, ep_handler=TorchExpertParallelConfig(["experts"]))
+    accelerator = Accelerator(parallelism_config=layout)
+    accelerator.prepare(Mixture({"experts": Experts(2, 2)}))(torch.ones(1, 2))
 
 
 @scenario()

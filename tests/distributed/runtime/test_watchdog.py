@@ -54,6 +54,12 @@ def test_a_wait_in_ddps_backward_is_reported(outcome):
     assert line("ddp") in entry(output, "Rank 1: waiting in backward (gloo:all_reduce)")
 
 
+def test_a_wait_for_another_ranks_tokens_is_reported(outcome):
+    codes, output = outcome("sleeps_before_its_experts")
+    assert codes == [0, 0] and "Rank 0: waiting in an all-to-all" in output, output
+    assert line("before the experts") in entry(output, "Rank 1: busy")
+
+
 def test_a_wait_in_fsdps_backward_ends_the_job_on_request(outcome):
     codes, output = outcome("hangs_before_fsdp_backward")
     assert codes == [1, 1] and "The job has stalled" in output, output

@@ -1,6 +1,7 @@
 """Expert parallelism, against plain PyTorch in one process."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from transformers import AutoModelForCausalLM
 
 import paceline
 from paceline import Accelerator, FullyShardedDataParallelPlugin, init_empty_weights
+from paceline.utils import gather_object
 from tests.support.experts import HandWritten, mixture, spread
-from tests.support.harness import Cases
+from tests.support.harness import Cases, paceline_warnings
 from tests.support.sharding import (
     MAX_NORM,
     adamw,
@@ -40,7 +42,8 @@ def prepared(options, model, data, batch_size=None):
     return accelerator, *accelerator.prepare(model, adamw(model), DataLoader(data, batch_size))
 
 
-def assert_follows_plain(options, model, steps=3, data=None, tolerance=1e-5, batch_size=None):
+def assert_follows_plain(options, model, steps=3, data=None, batch_size=None):
+    tolerance = 1e-4 if torch.cuda.is_available() else 1e-5  # The reference runs on the CPU.
     weighted, data = data is not None, data or samples(steps * STEP)
     reference = plain_training(copy.deepcopy(model), data, STEP)
     accelerator, model, optimizer, loader = prepared(options, model, data, batch_size)
@@ -57,7 +60,7 @@ def assert_holds_its_share(model, optimizer, parts):
 @cases.on(2, on_gpus=True)
 def test_qwen3_moe_and_mixtral_follow_one_process():
     for kind in ("qwen3_moe", "mixtral"):
-        model, optimizer = assert_follows_plain(spread(dp_shard_size=2), mixture(kind), steps=10)
+        model, optimizer = assert_follows_plain(spread(), mixture(kind), steps=10)
         assert_holds_its_share(model, optimizer, 2)
         experts, seen = model.model.layers[0].mlp.experts, []
         experts.act_fn.register_forward_hook(lambda *_, experts=experts, seen=seen: seen.append(len(experts.down_proj)))
@@ -209,8 +212,35 @@ def test_evaluation_and_generation_with_lengths_that_differ_between_ranks():
 
 @pytest.mark.slow
 @cases.on(2)
-def test_optimize_and_the_replica_check():
-    assert_follows_plain(spread(dp_shard_size=2) | {"optimize": True, "replica_check_every": 1}, mixture())
+def test_optimize():
+    assert_follows_plain(spread() | {"optimize": True}, mixture())
+
+
+@pytest.mark.slow
+@cases.on(4)
+def test_the_replica_check_compares_only_the_copies_of_an_expert():
+    options = spread(plan=HandWritten.PLAN, dp_replicate_size=2) | {"replica_check_every": 1}
+    accelerator, model, *rest = prepared(options, HandWritten(), samples(STEP))
+    for is_spoiled in (False, True):
+        model.blocks[1].experts.up.detach().to_local().add_(float(is_spoiled and rank() == 3))
+        with paceline_warnings() as warnings:
+            train(accelerator, model, *rest)
+            accelerator.wait_for_everyone()
+        alarms = gather_object([each for each in warnings if "replicas" in each])
+        assert ["blocks.1.experts.up" in each and "rank 3" in each for each in alarms] == [True] * is_spoiled
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_an_overflow_in_one_ranks_expert_skips_the_step_on_all():
+    options = spread(plan=HandWritten.PLAN) | {"mixed_precision": "fp16"}
+    accelerator, model, optimizer, loader = prepared(options, HandWritten(), samples(STEP))
+    for overflows in (False, True):
+        accelerator.backward(model(**next(iter(loader))).loss / 100)
+        model.blocks[0].experts.up.grad.to_local()[0, 0, 0] = math.inf if overflows and rank() else 0
+        optimizer.step()
+        optimizer.zero_grad()
+        assert accelerator.optimizer_step_was_skipped == overflows
 
 
 def assert_resumes_across(layouts, folder):
@@ -220,7 +250,7 @@ def assert_resumes_across(layouts, folder):
         accelerator, model, *rest = prepared(options, mixture(seed=index), data[index * STEP : (index + 1) * STEP])
         if index:
             accelerator.load_state(folder / str(index - 1))
-        train(accelerator, model, rest[0], list(rest[1]) or list(rest[1]))
+        train(accelerator, model, *rest)
         accelerator.save_state(folder / str(index))
     expected = plain_training(mixture(), data, STEP)["weights"]
     assert_weights(accelerator, model, expected)
@@ -262,7 +292,7 @@ def test_weights_on_the_meta_device(folder):
     accelerator, model, *rest = prepared(spread(dp_shard_size=2), empty(), samples(2 * STEP)[STEP:])
     assert all(each.is_meta for each in model.parameters())
     accelerator.load_state(folder)
-    train(accelerator, model, rest[0], list(rest[1]) or list(rest[1]))
+    train(accelerator, model, *rest)
     assert_weights(accelerator, model, plain_training(mixture(), samples(2 * STEP), STEP)["weights"])
 
 

@@ -1,8 +1,8 @@
-"""A model of 70 billion parameters, prepared as one of 1,024 fake processes."""
+"""Models of 70 and 235 billion parameters, each prepared as one of 1,024 fake processes."""
 
 import pytest
 
-from benchmarks.sharding_simulation import LAYOUTS, predict, prepare
+from benchmarks.sharding_simulation import EXPERT_LAYOUTS, LAYOUTS, mixture, predict, prepare
 from tests.support.harness import Cases
 
 pytestmark = pytest.mark.slow
@@ -25,3 +25,12 @@ def test_the_shards_have_the_right_shapes():
         assert all(each.is_meta for each in model.parameters())
         assert set(optimizer.param_groups[0]["params"]) == set(model.parameters())
         assert predict(model)[0] == pytest.approx(16 * model.num_parameters() / parts, rel=0.01)
+
+
+@cases.on(1)
+def test_a_mixture_is_spread_evenly_and_gathers_few_experts():
+    model, _ = prepare(EXPERT_LAYOUTS["Experts 64 within FSDP 1024"], mixture)
+    assert model.num_parameters() == 235_093_634_560
+    assert model.model.layers[93].mlp.experts.gate_up_proj.to_local().shape == (2, 192, 4096)
+    lasting, gathered = predict(model)
+    assert lasting == pytest.approx(16 * model.num_parameters() / 1024, rel=0.01) and gathered < 12e9

@@ -148,7 +148,7 @@ class Group:
         """Send `sent[rank]` of the tensor's rows to each rank in turn, and get `received[rank]` rows from it."""
         travelling, group = self._route(tensor, via_device=True)
         arrived = travelling.new_empty((sum(received), *tensor.shape[1:]))
-        with self._entering("all_to_all", group=group):
+        with self._entering("all_to_all", "an all-to-all", group):
             dist.all_to_all_single(arrived, travelling, received, sent, group=group)
         return arrived
 

@@ -15,10 +15,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.fsdp.all_to_all import exchange
 
+# cuDNN builds a kernel for each new shape, and every document brings one.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _TILE = 1024  # How many queries share a window's mask.
 _ALIGNMENT = 8  # CUDA's kernels want a head's size to be a multiple of this.
 # Their product hides a key from every query. Each fits fp16.
@@ -66,11 +69,12 @@ class Sequences:
         query, key, value = self._whole_sequences(query, key, value)
         if self.real is not None:
             query, key, value = _hiding(self.real, query, key, value)
-        if self.documents is None:
-            output = causal(query, key, value)
-        else:
-            rows = zip(self.documents, query.unbind(), key.unbind(), value.unbind(), strict=True)
-            output = torch.stack([_by_document(causal, *row) for row in rows])
+        with sdpa_kernel(_KERNELS):
+            if self.documents is None:
+                output = causal(query, key, value)
+            else:
+                rows = zip(self.documents, query.unbind(), key.unbind(), value.unbind(), strict=True)
+                output = torch.stack([_by_document(causal, *row) for row in rows])
         if self.real is not None:  # As torch has it, a query that sees no key gives zeros.
             seen = self.real.cumsum(1)
             seen = seen - nn.functional.pad(seen, (window, 0))[:, : seen.shape[1]]
