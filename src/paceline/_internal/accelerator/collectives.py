@@ -168,7 +168,7 @@ class Collectives(AcceleratorBase):
         if info.real == info.size:
             return tensor
         if not info.real or tensor.shape[:1] == (info.size,):
-            return torch.atleast_1d(tensor)[: info.real]
+            return (tensor if tensor.ndim else tensor[None])[: info.real]
         self._loop.usage.warnings.once(
             "untrimmed gradient",
             f"gather(with_grad=True) got a tensor of shape {tuple(tensor.shape)} for {info.size} samples, so it cannot "

@@ -105,7 +105,7 @@ class BestCheckpoints:
 def _as_number(metric: Any) -> float | None:
     if metric is None:
         return None
-    value = metric.full_tensor() if is_dtensor(metric) else metric  # type: ignore[attr-defined]
+    value = metric.full_tensor() if is_dtensor(metric) else metric
     shape = tuple(getattr(value, "shape", ()))
     if hasattr(value, "item") and math.prod(shape) == 1:
         value = value.item()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from paceline._internal.checkpoint import matching, names, rank_state, serialization
+from paceline._internal.checkpoint import frozen, matching, names, rank_state, serialization
 from paceline._internal.checkpoint.conversion import EngineFolders, fit_scheduler
 from paceline._internal.checkpoint.dataloader_state import ResumePoint, SavedPosition, saved_position
 from paceline._internal.checkpoint.errors import CheckpointError, DamagedCheckpointError, run_on_all_ranks
@@ -17,7 +18,9 @@ from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.verification import Opened
 from paceline._internal.checkpoint.zero_files import ENGINE_TYPES
 from paceline._internal.core.errors import SettingError
+from paceline._internal.loop.callbacks.weight_average import WeightAverage
 from paceline._internal.runtime import process
+from paceline._internal.strategies.state.model_tensors import bare
 from paceline._internal.strategies.state.saved import SavedState
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
@@ -52,6 +55,9 @@ class CheckpointLoader:
         position: Also put the loaders where they were.
         file_options: Arguments of `torch.load`.
         model_options: Arguments of the model's `load_state_dict`, and `map_location`.
+
+    Attributes:
+        unused_averages: The names of saved weight averages that no callback has taken.
     """
 
     def __init__(
@@ -68,6 +74,8 @@ class CheckpointLoader:
         self._weights: dict[int, SavedState] = {}
         self._engines, self._sharded = run.models("engine"), run.models("dtensor")
         self._own: dict[str, Any] = {}
+        self.unused_averages: set[str] = set()
+        self._left_out: dict[nn.Module, frozen.LeftOut] = {}
         location = self._model_options.pop("map_location", None)
         if location not in (None, "cpu", "on_device"):
             raise SettingError(f'map_location is {location!r}, but it must be "cpu" or "on_device".')
@@ -89,6 +97,8 @@ class CheckpointLoader:
             )
 
     def read(self) -> None:
+        if frozen.FILE in self._checkpoint.files:
+            self._verify_frozen()
         run_on_all_ranks(self._group, "load_state (read)", self._read)
         if self._checkpoint.manifest is None:
             self._warn_of_gaps()
@@ -103,6 +113,14 @@ class CheckpointLoader:
         if run.load_hooks:
             run_on_all_ranks(self._group, "load_state (hooks)", self._call_hooks)
         return run_on_all_ranks(self._group, "load_state (apply)", self._apply)[self._group.rank]
+
+    def _verify_frozen(self) -> None:
+        checkpoint, models = self._checkpoint, self._run.loop.prepared.models
+        is_strict = self._model_options.get("strict", self._model_options.get("load_module_strict", True))
+        for index, left_out in frozen.read(checkpoint.path, self._group).items():
+            if left_out and index < len(models):
+                frozen.verify(self._run.access, models[index], left_out, self._group, checkpoint.origin, is_strict)
+                self._left_out[bare(models[index])] = left_out
 
     def _read(self) -> None:
         run, prepared = self._run, self._run.loop.prepared
@@ -227,15 +245,27 @@ class CheckpointLoader:
                     process.warn(names.SAVED_WITHOUT_OPTIMIZE.format(origin))
                 continue
             if unused.isdisjoint(choices := {file, names.sharded(file)}):
-                process.warn(f"{origin} has no {file}, so the callback {type(callback).__name__} keeps its state.")
+                outcome = "keeps its state"
+                if isinstance(callback, WeightAverage):
+                    outcome = "starts at that checkpoint's weights"
+                    self._steps.append(callback.restart)
+                process.warn(f"{origin} has no {file}, so the callback {type(callback).__name__} {outcome}.")
                 continue
             unused -= choices
-            stored = self._required(file, "a callback")
-            self._steps.append(partial(self._run.access.set_object_state, callback, stored, bool(self._sharded)))
+            self._steps.append(self.read_callback(name, callback))
+        averages = {file for file in unused if file.startswith(f"callback_{WeightAverage.__name__}_")}
+        self.unused_averages = {re.sub(r"^callback_|(\.pkl|_sharded)$", "", file) for file in averages}
+        unused -= averages
         if unused and self._position:
             process.warn(
                 f"No callback takes {', '.join(sorted(unused))} of {origin}. Call add_callback before resume()."
             )
+
+    def read_callback(self, name: str, callback: Any) -> Callable[[], None]:
+        """Returns the function that loads it."""
+        stored = self._required(names.callback(name), "a callback")
+        beside_shards = bool(self._sharded or self._engines or self._converted)
+        return partial(self._run.access.set_object_state, callback, stored, beside_shards)
 
     def _call_hooks(self) -> None:
         models = [extract_model_from_parallel(model) for model in self._run.replicated_models()]
@@ -253,17 +283,21 @@ class CheckpointLoader:
             if index in self._sharded:
                 access.allocate(model)
             saved, live = self._weights[index], access.get_model_state(model)
+            absent = self._left_out.get(bare(model), {}).keys() - saved.outline.keys()
+            live, own_options = frozen.without(live, absent), options | ({"strict": False} if absent else {})
             unchecked = matching.self_loading_modules(model)
             sources = matching.check_model(live, saved, is_strict, unchecked)
             if not options.get("assign"):
                 matching.require_memory(live, sources)
-            steps.append(partial(access.set_model_state, model, saved, sources, options))
+            steps.append(partial(access.set_model_state, model, saved, sources, own_options))
         self._steps[:0] = steps
 
     def _apply(self) -> ResumePoint:
-        run = self._run
+        run, options = self._run, self._model_options
+        if any(bare(model) in self._left_out for model in self._engines.values()):
+            options = options | {"load_module_strict": False}
         for index, model in self._engines.items():
-            run.access.load_engine(model, self._checkpoint.path / names.engine(index), **self._model_options)
+            run.access.load_engine(model, self._checkpoint.path / names.engine(index), **options)
         for step in self._steps:
             step()
         for parameter in [] if self._engines or self._converted else run.loop.prepared.parameters():

@@ -14,9 +14,12 @@ from paceline._internal.checkpoint.errors import (
     CheckpointError,
     DamagedCheckpointError,
     MissingCheckpointError,
+    all_ranks_succeed,
     run_on_all_ranks,
 )
+from paceline._internal.checkpoint.frozen import StartingWeights, note_start
 from paceline._internal.checkpoint.loading import CheckpointLoader, read_position
+from paceline._internal.checkpoint.manifest import Manifest
 from paceline._internal.checkpoint.participation import all_ranks_participate
 from paceline._internal.checkpoint.periodic import PeriodicCheckpoint
 from paceline._internal.checkpoint.retention import Retention
@@ -30,7 +33,12 @@ from paceline._internal.checkpoint.verification import opened
 from paceline._internal.core.errors import SettingError, UsageError
 from paceline._internal.core.kwargs_handlers import ProjectConfiguration
 from paceline._internal.core.settings import Resolved
-from paceline._internal.core.settings.checkpointing import BEST_MODE, KEEP_BEST
+from paceline._internal.core.settings.checkpointing import BEST_MODE, KEEP_BEST, SAVE_TRAINABLE_ONLY
+from paceline._internal.loop.callbacks.weight_average import (
+    AwaitingAverages,
+    refuse_loading_if_applied,
+    trained_weights,
+)
 from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group
 
@@ -45,7 +53,7 @@ class CheckpointManager:
         project: Gives the configuration, which scripts change and replace.
     """
 
-    _has_saved = _has_metric = False
+    _has_saved = _has_metric = _watches_frozen = False
 
     def __init__(
         self, run: TrainingState, project: Callable[[], ProjectConfiguration], every: Resolved[int | str | None]
@@ -64,6 +72,7 @@ class CheckpointManager:
             self._limit()
         KEEP_BEST.resolve(project().keep_best)  # A bad value shows now, and not at the first save.
         BEST_MODE.resolve(project().best_mode)
+        self._follow_frozen()
 
     @cached_property
     def _best(self) -> BestCheckpoints:
@@ -79,6 +88,17 @@ class CheckpointManager:
         blocking: bool = True,
         engine_options: dict[str, Any] | None = None,
         metric: Any = None,
+    ) -> str | SaveFuture:
+        with trained_weights(self.run.loop):
+            return self._save(output_dir, safe_serialization, blocking, engine_options, metric)
+
+    def _save(
+        self,
+        output_dir: Place | None,
+        safe_serialization: bool,
+        blocking: bool,
+        engine_options: dict[str, Any] | None,
+        metric: Any,
     ) -> str | SaveFuture:
         run, world, project = self.run, self.run.world, self._project()
         run.loop.end_step()  # So that the callbacks' state includes it.
@@ -97,11 +117,14 @@ class CheckpointManager:
         target, number, afterwards = self._target(output_dir)
         self._note_metric(metric is not None, number is not None)
         self._warn_if_mid_step()
+        trainable_only = self._follow_frozen()
         run.loop.before_save(target, may_wait=blocking)
         async_group = None if blocking else background_group(world)
         transaction = Transaction(target, world, project.save_on_each_node, agreed)
         with transaction.discarded_on_error():
-            contents = Collector(run, world, transaction, safe_serialization).collect(engine_options or {})
+            contents = Collector(run, world, transaction, safe_serialization).collect(
+                engine_options or {}, trainable_only
+            )
             if async_group is not None:
                 run_on_all_ranks(world, "save_state (copy)", lambda: contents.detach(self._stager))
 
@@ -136,6 +159,7 @@ class CheckpointManager:
         self, input_dir: Place | None, file_options: dict[str, Any], model_options: dict[str, Any]
     ) -> ResumePoint:
         folders = self._candidates("resume()", input_dir)
+        self._follow_frozen()  # What a first run does to them from here on, a resumed run may not repeat.
         if not folders:
             return ResumePoint()
         run = self.run
@@ -169,7 +193,8 @@ class CheckpointManager:
             raise MissingCheckpointError(
                 f"No checkpoint under {self._project().project_dir} has a metric. Save with save_state(metric=...)."
             )
-        mode, failures = BEST_MODE.resolve(self._project().best_mode), []
+        mode = BEST_MODE.resolve(self._project().best_mode)
+        failures: list[str] = []
         for folder in best_first(metrics, mode.value if mode.is_given else metrics[-1][1].mode):
             try:
                 with opened(folder, world):
@@ -192,6 +217,20 @@ class CheckpointManager:
             self._async_saver.finish()
         finally:
             self._stager.release()
+
+    def _follow_frozen(self) -> bool:
+        """Whether to save only trainable weights. If so, the frozen ones are noted before anything changes them."""
+        setting, loop = SAVE_TRAINABLE_ONLY.resolve(self._project().save_trainable_only), self.run.loop
+        if setting.value and not self._watches_frozen:
+            if loop.steps or self._has_loaded:
+                raise SettingError(
+                    f"{setting} comes too late to know which weights have changed. Set it from the start."
+                )
+            loop.callbacks.add(StartingWeights(loop))
+            self._watches_frozen = True
+        if setting.value:
+            note_start(self.run.access, loop.prepared.models)
+        return setting.value
 
     def _candidates(self, purpose: str, input_dir: Place | None) -> list[Folder]:
         self._async_saver.finish(self.run.world)
@@ -317,6 +356,8 @@ class CheckpointManager:
         failures: list[DamagedCheckpointError] | None,
     ) -> ResumePoint | None:
         """With `failures`, damage that is found before anything has changed is noted there instead of raised."""
+        refuse_loading_if_applied(self.run.loop)
+        self._follow_frozen()
         try:
             with opened(folder, group) as checkpoint:
                 loader = CheckpointLoader(self.run, checkpoint, position, file_options, model_options)
@@ -329,6 +370,21 @@ class CheckpointManager:
             failures.append(error)
             return None
         self._has_loaded = True
+        load_later = partial(self._load_callback, folder, checkpoint.manifest, file_options)
+        unused = loader.unused_averages if group is self.run.world else set()
+        AwaitingAverages(self.run.loop, unused, load_later, str(folder) if position else "")
         if self._periodic is not None and group is self.run.world:
             self._periodic.forget_steps()
         return start
+
+    def _load_callback(
+        self, folder: Folder, manifest: Manifest | None, file_options: dict[str, Any], name: str, callback: Any
+    ) -> None:
+        """For one that was added after the rest was loaded."""
+        self._async_saver.finish(self.run.world)
+        with opened(folder, self.run.world) as checkpoint:
+            if checkpoint.manifest != manifest:
+                raise CheckpointError(f"{folder} has changed since it was loaded. Call add_callback before loading.")
+            loader = CheckpointLoader(self.run, checkpoint, False, file_options, {})
+            load = all_ranks_succeed(self.run.world, "add_callback", lambda: loader.read_callback(name, callback))
+            run_on_all_ranks(self.run.world, "add_callback", load)

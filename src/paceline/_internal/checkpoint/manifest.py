@@ -71,8 +71,9 @@ class Manifest:
     def to_bytes(self) -> bytes:
         files = {name: digest._asdict() for name, digest in sorted(self.files.items())}
         content = {"format_version": FORMAT_VERSION} | vars(self) | {"files": files}
-        if (metric := content.pop("metric")) is not None:
-            content["metric"] = metric._asdict()
+        del content["metric"]
+        if self.metric is not None:
+            content["metric"] = self.metric._asdict()
         return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
     @classmethod

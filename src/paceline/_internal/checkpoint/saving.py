@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from paceline._internal.checkpoint import dcp, names, rank_state, serialization
+from paceline._internal.checkpoint import dcp, frozen, names, rank_state, serialization
 from paceline._internal.checkpoint.errors import all_ranks_succeed, run_on_all_ranks
 from paceline._internal.checkpoint.staging import Stager
 from paceline._internal.checkpoint.training_state import TrainingState
 from paceline._internal.checkpoint.transaction import Transaction
 from paceline._internal.core.errors import UnsupportedError
-from paceline._internal.runtime import process, xla
+from paceline._internal.runtime import process
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.unwrap import extract_model_from_parallel
 
@@ -68,23 +68,35 @@ class Collector:
         self._group = group
         self._run, self._transaction, self._safe_serialization = run, transaction, safe_serialization
         self._contents = Contents(run.loop.steps)
+        self._left_out: dict[int, frozen.LeftOut] = {}
 
-    def collect(self, engine_options: dict[str, Any]) -> Contents:
+    def collect(self, engine_options: dict[str, Any], trainable_only: bool = False) -> Contents:
         run, transaction = self._run, self._transaction
+        self._left_out = frozen.left_out_of_all(run, self._group) if trainable_only else {}
         engines = run.models("engine")
         if engines or run.models("dtensor") or any(map(run.access.is_sharded, run.optimizers())):
             transaction.require_room_for_shards()
         if engine_options and not engines:
             process.warn(f"save_state does not use {', '.join(engine_options)}: such options are for DeepSpeed.")
         weights = [run.access.get_model_state(model) for model in run.replicated_models()]
+        given = dict(zip(run.models("replicated"), weights, strict=True))
         if run.save_hooks:
             run_on_all_ranks(self._group, "save_state (hooks)", lambda: self._call_hooks(weights))
             transaction.run(self._group, "beside", transaction.deliver_files_beside)
+        for index, state in given.items():
+            # Hooks get whole state dicts, and may take some over.
+            is_saved, unchanged = any(state is each for each in weights), self._left_out.get(index, {})
+            self._left_out[index] = {name: unchanged[name] for name in unchanged if is_saved and name in state}
+            for name in self._left_out[index]:
+                del state[name]
+        if any(map(self._left_out.get, engines)):
+            engine_options = engine_options | {"exclude_frozen_parameters": True}
         for index, model in engines.items():
             # An engine may communicate, so it begins only if the step before has succeeded everywhere.
             folder = transaction.staged / names.engine(index)
             transaction.run(self._group, "engine", partial(folder.mkdir, exist_ok=True))
-            transaction.run(self._group, "engine", partial(run.access.save_engine, model, folder, **engine_options))
+            with frozen.hidden(engines, self._left_out):
+                transaction.run(self._group, "engine", partial(run.access.save_engine, model, folder, **engine_options))
         own = all_ranks_succeed(self._group, "save_state (collect)", lambda: self._collect(weights))
         by_rank = {self._group.rank: own}
         if transaction.is_scattered:
@@ -103,7 +115,10 @@ class Collector:
         """Returns the content of this rank's own file."""
         run = self._run
         for index, model in run.models("dtensor").items():
-            self._add_sharded(names.sharded_model(index), "model", run.access.get_model_state(model))
+            state = frozen.without(run.access.get_model_state(model), self._left_out.get(index, ()))
+            self._add_sharded(names.sharded_model(index), "model", state)
+        if self._transaction.is_writer and any(self._left_out.values()):
+            self._contents.finished[frozen.FILE] = frozen.to_bytes(self._left_out)
         for index, optimizer in enumerate(run.optimizers()):
             state, outline = run.access.get_optimizer_state(optimizer, self._group, self._transaction.writers)
             if outline is None:
@@ -113,9 +128,9 @@ class Collector:
         for index, scheduler in enumerate(run.loop.prepared.schedulers):
             self._add(names.scheduler(index), scheduler.state_dict())
         for index, each in enumerate(run.custom):
-            self._add(names.custom(index), xla.on_host(each.state_dict()))
+            self._add(names.custom(index), run.access.get_object_state(each))
         for name, callback in run.loop.callbacks.with_state().items():
-            self._add(names.callback(name), xla.on_host(callback.state_dict()))
+            self._add(names.callback(name), run.access.get_object_state(callback))
         if run.scaler is not None:
             self._add(names.SCALER, run.scaler.state_dict())
         for index, state in run.numbered(weights).items():

@@ -155,6 +155,8 @@ class ProjectConfiguration:
         save_on_each_node: Write on every node, for nodes that share no file system.
         keep_best: Beside the newest, keep this many numbered checkpoints with the best `metric` of `save_state`.
         best_mode: Whether the best metric is the `"min"`, which is the default, or the `"max"`.
+        save_trainable_only: Leave out the frozen weights that the script builds again, such as the base model under
+            LoRA. Loading checks that the model has them.
     """
 
     project_dir: str | os.PathLike[str] | None = None
@@ -165,6 +167,7 @@ class ProjectConfiguration:
     save_on_each_node: bool = False
     keep_best: int | None = None
     best_mode: str | None = None
+    save_trainable_only: bool | None = None
 
     def __post_init__(self) -> None:
         self.set_directories(self.project_dir)

@@ -8,7 +8,8 @@ from paceline._internal.core.packages import require
 
 require("transformers", "paceline.integrations.transformers")
 
+from paceline._internal.integrations.transformers.average_callback import WeightAverageCallback  # noqa: E402
 from paceline._internal.integrations.transformers.config import AcceleratorConfig  # noqa: E402
 from paceline._internal.integrations.transformers.from_training_args import create_accelerator  # noqa: E402
 
-__all__ = ["AcceleratorConfig", "create_accelerator"]
+__all__ = ["AcceleratorConfig", "WeightAverageCallback", "create_accelerator"]

@@ -65,5 +65,6 @@ def test_profiling_is_noticed():
 def test_operators_for_many_tensors():
     tensors = [torch.zeros(2), torch.zeros(1)]
     foreach.copy_all(tensors, [torch.ones(2), torch.ones(1)])
-    foreach.multiply_all(tensors, torch.tensor(3.0))
+    foreach.multiply_all(tensors, torch.tensor(6.0))
+    foreach.lerp_all(tensors, [torch.zeros_like(each) for each in tensors], 0.5)
     assert torch.cat(tensors).tolist() == [3, 3, 3]

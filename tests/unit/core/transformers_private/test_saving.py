@@ -32,4 +32,5 @@ def test_one_method_evaluates_and_saves_after_a_step(trainer):
         assert f"self.{called}" in source_of(trainer, caller)
     assert f"self.{private.SAVE_CHECKPOINT}(" in source_of(trainer, private.AFTER_STEP)
     whole = inspect.getsource(inspect.getmodule(trainer))
-    assert all(f"self.{name}(" in whole for name in (private.LOAD_RANDOM_STATE, private.LOAD_BEST_MODEL))
+    loaders = private.LOAD_RANDOM_STATE, private.LOAD_MODEL, private.LOAD_BEST_MODEL
+    assert all(f"self.{name}(" in whole for name in loaders)

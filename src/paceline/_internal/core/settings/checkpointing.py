@@ -7,7 +7,7 @@ import re
 from datetime import timedelta
 from typing import Any
 
-from paceline._internal.core.settings.parsers import choice, integer, text
+from paceline._internal.core.settings.parsers import boolean, choice, integer, text
 from paceline._internal.core.settings.setting import Setting
 
 _SECONDS = {
@@ -56,6 +56,14 @@ KEEP_BEST: Setting[int | None] = Setting(
     None,
     "Beside the newest checkpoints, keep this many with the best metric of save_state, or of Trainer's evaluation.",
     env="PACELINE_KEEP_BEST",
+)
+SAVE_TRAINABLE_ONLY: Setting[bool] = Setting(
+    "save_trainable_only",
+    boolean,
+    False,
+    "Leave out of checkpoints the frozen weights that the script builds again, such as the base model under LoRA.",
+    env="PACELINE_SAVE_TRAINABLE_ONLY",
+    switch=True,
 )
 BEST_MODE: Setting[str] = Setting(
     "best_mode", choice("min", "max"), "min", "Whether the best metric is the min or the max.", env="PACELINE_BEST_MODE"

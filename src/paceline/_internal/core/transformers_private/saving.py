@@ -17,5 +17,7 @@ AFTER_STEP = "_maybe_log_save_evaluate"
 EVALUATORS = ("_evaluate", "evaluate", "evaluation_loop")
 # `(trainer, checkpoint)`
 LOAD_RANDOM_STATE = "_load_rng_state"
+# `(trainer, resume_from_checkpoint, model=None)`. It comes before `prepare`, except under FSDP. ZeRO does without it.
+LOAD_MODEL = "_load_from_checkpoint"
 # `(trainer)`
 LOAD_BEST_MODEL = "_load_best_model"

@@ -40,6 +40,9 @@ FEATURES = (
     Feature("config_keys", "Reading precision from accelerator_config", TRAINING_ARGS, also_on_accelerate=True),
     Feature("trainer", "Setting precision and handlers through accelerator_config", also_on_accelerate=True),
     Feature("last_checkpoint", "Passing over damaged checkpoints in get_last_checkpoint", TRAINER_UTILS),
+    # These two write inside the commit of "checkpoints".
+    Feature("trainable_only", "Saving only trainable weights"),
+    Feature("weight_average", "Saving a WeightAverage in Trainer's checkpoints"),
     Feature("checkpoints", "Saving checkpoints that survive a crash, and restarting from them"),
     Feature("reference_models", "Sharding TRL's reference models with FSDP", "trl.models.utils"),
     Feature("oldest_release", "Mending the accumulation and the resuming of transformers 4.46"),

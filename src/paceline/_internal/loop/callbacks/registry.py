@@ -33,6 +33,9 @@ class InternalCallback(Callback):
     def after_backward(self) -> None:
         """A backward pass is over, with any averaging of gradients that belongs to it."""
 
+    def restore_added(self, callback: Callback) -> None:
+        """Another callback, which has just been added, asks for its state in the checkpoint that was loaded last."""
+
     def before_optimizer_step(self) -> None:
         """One optimizer is about to step. Unlike `on_before_optimizer_step`, this does not unscale the gradients."""
 
@@ -79,6 +82,7 @@ class CallbackList:
     before_save: Methods = ()
     after_backward: Methods = ()
     before_optimizer_step: Methods = ()
+    restore_added: Methods = ()
 
     def __init__(self) -> None:
         self._use({})

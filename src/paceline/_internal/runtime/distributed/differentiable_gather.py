@@ -21,7 +21,7 @@ def gather_with_grad(group: Group, data: Any, batch: collectives.BatchMark | Non
     """
     if group.size == 1:
         return data
-    data = recursively_apply(lambda each: torch.atleast_1d(each.full_tensor() if is_dtensor(each) else each), data)  # type: ignore[attr-defined]
+    data = recursively_apply(lambda each: torch.atleast_1d(each.full_tensor() if is_dtensor(each) else each), data)
     own = tensors_in(data)
     # Small and on the CPU, this rides in the message with the shapes.
     notes = torch.tensor([[(len(each), each.requires_grad) for each in own]], dtype=torch.int64, device="cpu")

@@ -15,12 +15,13 @@ from paceline._internal.core.errors import SettingError
 from paceline._internal.core.torch_private.dynamo import without_compilation
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.process import warn
-from paceline._internal.strategies.deepspeed import resharding
+from paceline._internal.strategies.deepspeed import parts, resharding
 from paceline._internal.strategies.deepspeed.partitions import partition_count
 from paceline._internal.strategies.deepspeed.shared_engine import SharedEngineModel
 from paceline._internal.strategies.deepspeed.write_errors import write_errors_deferred
 from paceline._internal.strategies.state.access import ENGINE_TAG, ENGINE_WEIGHTS, SHARED_ENGINE, Layout, StateAccess
 from paceline._internal.strategies.state.model_tensors import is_extra_state, live_tensors, set_extra_state
+from paceline._internal.strategies.state.parts import WeightPart
 from paceline._internal.strategies.state.saved import SavedState
 from paceline._internal.strategies.state.whole import BroadcastState
 
@@ -96,6 +97,12 @@ class DeepSpeedState(StateAccess):
         if not _trains(engine) or not (folder / ENGINE_TAG).exists():
             return self.layout_of(model) == "engine"  # If they do not fit, `load_engine` says why.
         return has_layout_of(engine, folder / ENGINE_TAG)
+
+    def part_of(self, weight: torch.Tensor) -> WeightPart:
+        return parts.part_of(weight, self.process.world)
+
+    def release_gathered(self, model: nn.Module) -> None:
+        parts.release_gathered(model)
 
     def save_engine(self, model: nn.Module, folder: Path, **options: Any) -> None:
         engine, world = engine_of(model), self.process.world

@@ -21,6 +21,7 @@ from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.runtime.transfers import staged_copies
 from paceline._internal.strategies.state.model_tensors import bare, live_tensors, reshard
+from paceline._internal.strategies.state.parts import WeightPart
 from paceline._internal.strategies.state.saved import Address, SavedState, map_tensors
 from paceline._internal.strategies.unwrap import without_compile_prefix
 
@@ -71,6 +72,14 @@ class StateAccess:
         if is_offloaded(model):
             return without_compile_prefix(get_state_dict_offloaded_model(bare(model)))
         return without_compile_prefix(xla.state_dict_on_host(bare(model)))
+
+    def part_of(self, weight: torch.Tensor) -> WeightPart:
+        """What this rank holds of a parameter or a buffer."""
+        return WeightPart(weight)
+
+    def release_gathered(self, model: nn.Module) -> None:
+        """Drop every whole copy of a sharded weight, so that the next forward pass sees a change of the shards."""
+        reshard(model)
 
     def allocate(self, model: nn.Module) -> None:
         """Give memory to a model that was prepared on the meta device, to get its values from a checkpoint."""
@@ -162,13 +171,22 @@ class StateAccess:
         with staged_copies(self.process.device):
             optimizer.load_state_dict(state)
 
+    def get_object_state(self, owner: Any) -> Any:
+        """That of any object with a state dict. All ranks call."""
+        return xla.on_host(owner.state_dict())
+
     def set_object_state(self, owner: Any, saved: SavedState, beside_shards: bool) -> None:
         """Load any object with a state dict. Beside a sharded model it may hold DTensors, as a weight average does."""
         live: dict[Address, Any] = {}
         if beside_shards:
             map_tensors(live.setdefault, owner.state_dict())
         shards = {address: torch.zeros_like(each) for address, each in live.items() if is_dtensor(each)}
-        owner.load_state_dict(saved.read((lambda address, _: shards.get(address)) if shards else None))
+
+        def destination(address: Address, like: torch.Tensor) -> torch.Tensor | None:
+            """A tensor of another shape comes whole, for its owner to judge."""
+            return shards[address] if address in shards and shards[address].shape == like.shape else None
+
+        owner.load_state_dict(saved.read(destination if shards else None))
 
     def get_rank_state(self, models: Sequence[nn.Module]) -> dict[str, Any]:
         """What the strategy itself remembers on this rank."""
