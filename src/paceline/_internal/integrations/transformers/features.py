@@ -52,6 +52,9 @@ FEATURES = (
     Feature("global_batch", "Training with a global batch size"),
     Feature("fetching_ahead", "Leaving the right repeats out of gather(with_grad=True)"),
     Feature("context_parallel", "Joining the evaluation loss of a split sequence"),
+    Feature("clipping", "Clipping gradients that are sharded in several ways"),
+    Feature("other_layouts", "Resuming from a checkpoint of another layout"),
+    Feature("packing", "Letting SFTTrainer pack sequences under cp_size", "trl.trainer.sft_trainer"),
     Feature("optimize", "Recording the decisions of optimize in checkpoints"),
     Feature("check", "Leaving checkpoints and trackers alone during `paceline check`"),
 )
