@@ -36,7 +36,7 @@ class DeviceClock(HostClock):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def now(self) -> Stamp:  # type: ignore[override]
+    def now(self) -> Stamp:
         if self._is_capturing():
             return None
         event = torch.Event(self._device, enable_timing=True)
