@@ -288,6 +288,8 @@ def _accumulation_plugin(
         if not plugin.sync_with_dataloader:
             raise conflict("sync_with_dataloader=False", batch_size, "Remove it: a step never spans two epochs.")
     plugin.num_steps = resolved.value
+    if given is None or not given.was_chosen("sync_each_batch"):
+        plugin.sync_each_batch = settings.SYNC_EACH_BATCH.resolve().value
     return plugin
 
 

@@ -39,6 +39,14 @@ GLOBAL_BATCH_SIZE: Setting[int | None] = Setting(
     "Samples per optimizer step over all processes. Gives the same result on any number of them.",
     env="PACELINE_GLOBAL_BATCH_SIZE",
 )
+SYNC_EACH_BATCH = Setting(
+    "sync_each_batch",
+    boolean,
+    False,
+    "Average gradients after every batch of a step. FSDP then holds only their shards, and sends more.",
+    env="PACELINE_SYNC_EACH_BATCH",
+    switch=True,
+)
 SCHEDULER_UNIT = Setting(
     "scheduler_unit",
     choice("process", "step"),
