@@ -1,0 +1,1 @@
+"""`paceline plan`: which layouts fit, from a model's configuration alone."""
