@@ -61,6 +61,13 @@ def test_zero(folder):
 
 
 @cases.on(2)
+def test_zero_with_round_robin_gradients():
+    options = zero_options(2)
+    options["deepspeed_plugin"].deepspeed_config["zero_optimization"]["round_robin_gradients"] = True
+    Run(options).train(3).check(3)
+
+
+@cases.on(2)
 def test_zero_averages_the_master_weights():
     for stage in (1, 3):
         run = Run(zero_options(stage), mixed_precision="bf16")
@@ -73,6 +80,8 @@ def test_zero_averages_the_master_weights():
         averaged = run.averaged()
         assert rank() or averaged["hidden.weight"].dtype == torch.bfloat16
         assert rank() or torch.allclose(averaged["hidden.weight"].float(), expected, rtol=2**-7, atol=1e-6)
+    whole, sharded = (Run(zero_options(stage), mixed_precision="bf16").train(1).averaged() for stage in (0, 1))
+    assert_close(whole, sharded, 0.05)
 
 
 @cases.on(2)

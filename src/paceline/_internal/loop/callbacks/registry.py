@@ -28,13 +28,21 @@ class InternalCallback(Callback):
         """An `accumulate` block or a backward pass begins. This comes before any `on_before_backward`."""
 
     def after_add(self, loop: Any) -> None:
-        """The script has added this callback to the Accelerator that has this `StepCoordinator`."""
+        """The script has added this callback to the Accelerator that has this `StepCoordinator`.
+
+        Args:
+            loop: The loop.
+        """
 
     def after_backward(self) -> None:
         """A backward pass is over, with any averaging of gradients that belongs to it."""
 
     def restore_added(self, callback: Callback) -> None:
-        """Another callback, which has just been added, asks for its state in the checkpoint that was loaded last."""
+        """Another callback, which has just been added, asks for its state in the checkpoint that was loaded last.
+
+        Args:
+            callback: That callback.
+        """
 
     def before_optimizer_step(self) -> None:
         """One optimizer is about to step. Unlike `on_before_optimizer_step`, this does not unscale the gradients."""
@@ -43,20 +51,43 @@ class InternalCallback(Callback):
         """One optimizer has stepped. This comes before any `on_step_end`."""
 
     def between_batches(self, current: LoaderIteration) -> None:
-        """The loop has asked for its next batch. This comes after every `on_batch_end`."""
+        """The loop has asked for its next batch. This comes after every `on_batch_end`.
+
+        Args:
+            current: The iteration.
+        """
 
     def allows_iteration(self, loader: Any, origin: Origin) -> bool:
-        """The script has called `iter` on a loader. Returns False to give it no batch."""
+        """The script has called `iter` on a loader. Returns False to give it no batch.
+
+        Args:
+            loader: The prepared loader.
+            origin: Where the script has called `iter`.
+        """
         return True
 
     def before_iteration(self, loader: Any, origin: Origin) -> None:
-        """The script has asked for an iteration's first batch."""
+        """The script has asked for an iteration's first batch.
+
+        Args:
+            loader: The prepared loader.
+            origin: Where the script has called `iter`.
+        """
 
     def after_iteration(self, current: LoaderIteration) -> None:
-        """An iteration is closed. An exception may have closed it on this rank alone."""
+        """An iteration is closed. An exception may have closed it on this rank alone.
+
+        Args:
+            current: The iteration.
+        """
 
     def before_save(self, place: str, may_wait: bool) -> None:
-        """This rank is about to save weights to `place`, perhaps alone. A save in the background must not wait."""
+        """This rank is about to save weights to `place`, perhaps alone. A save in the background must not wait.
+
+        Args:
+            place: The folder or URL.
+            may_wait: False for a save in the background.
+        """
 
     def after_reset(self) -> None:
         """`free_memory` has forgotten the prepared objects, and set the step count to zero."""

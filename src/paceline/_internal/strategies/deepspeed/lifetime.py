@@ -58,6 +58,10 @@ def destroy_engines_of(model: nn.Module, trained: Callable[[Any], set[Any]]) -> 
             stop()
 
 
+def living_engines() -> list[Any]:
+    return list(_engines)
+
+
 def is_alive(engine: Any) -> bool:
     return engine in _engines
 

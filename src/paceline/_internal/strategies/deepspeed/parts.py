@@ -12,7 +12,12 @@ from torch import nn
 
 from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.runtime.distributed.group import Group
+from paceline._internal.strategies.deepspeed.lifetime import living_engines
+from paceline._internal.strategies.deepspeed.partitions import Fragment, partitions_of
 from paceline._internal.strategies.state.parts import WeightPart, whole
+
+_MASTERS = "_paceline_masters"
+_Master = tuple[torch.Tensor, Fragment]
 
 
 def part_of(weight: Any, world: Group) -> WeightPart:
@@ -23,7 +28,25 @@ def part_of(weight: Any, world: Group) -> WeightPart:
         )
     if hasattr(weight, "ds_id"):
         return _Partition(weight, world)
-    return _MasterFragment(weight, world) if hasattr(weight, "_hp_mapping") else WeightPart(weight)
+    for engine in living_engines():
+        if weight in (masters := _masters_of(engine)):
+            return _MasterFragment(weight, world, masters[weight])
+    return WeightPart(weight)
+
+
+def _masters_of(engine: Any) -> dict[torch.Tensor, _Master | None]:
+    """For each weight with master values below stage 3, this rank's part of them. The layout never changes."""
+    if _MASTERS not in vars(engine):
+        masters: dict[torch.Tensor, _Master | None] = {}
+        has_masters = (
+            getattr(engine, "basic_optimizer", None) is not None and engine.optimizer is not engine.basic_optimizer
+        )
+        if has_masters and not engine.zero_optimization_partition_weights():
+            masters = {each: None for each in engine.module.parameters() if hasattr(each, "_hp_mapping")}
+            masters |= {at.parameter: (each.master, at) for each in partitions_of(engine) for at in each.fragments}
+        vars(engine)[_MASTERS] = masters
+    found: dict[torch.Tensor, _Master | None] = vars(engine)[_MASTERS]
+    return found
 
 
 def release_gathered(model: nn.Module) -> None:
@@ -61,22 +84,21 @@ class _FlatPart(WeightPart):
     def _joined(self, copy: torch.Tensor) -> torch.Tensor:
         joined = torch.zeros(math.prod(self.shape), dtype=copy.dtype, device=self._world.device)
         joined[self._start : self._start + self._length] = copy
-        dist.all_reduce(joined, group=self._group)
+        if self._group is not None:
+            dist.all_reduce(joined, group=self._group)
         return joined.view(self.shape)
 
 
 class _MasterFragment(_FlatPart):
-    """Stages 1 and 2, and bf16 without ZeRO: the weight is whole, and its master values are divided."""
+    """Below stage 3 the weight is whole. Its master values are divided if it has a group."""
 
-    def __init__(self, weight: Any, world: Group) -> None:
-        address = weight._hp_mapping and weight._hp_mapping.lp_fragment_address
-        start, length = (address.start, address.numel) if address else (0, 0)
-        super().__init__(weight, world, weight.shape, start, length, weight._dp_group)
+    def __init__(self, weight: Any, world: Group, master: _Master | None) -> None:
+        self._master, at = master or (weight.new_empty(0), Fragment(weight, 0, 0, 0))
+        self._offset = at.offset
+        super().__init__(weight, world, weight.shape, at.start, at.numel, getattr(weight, "_dp_group", None))
 
     def values(self) -> torch.Tensor:
-        mapping = self.weight._hp_mapping
-        values: torch.Tensor = mapping.get_hp_fragment() if mapping else self.weight.new_empty(0)
-        return values
+        return self._master.detach().view(-1)[self._offset : self._offset + self._length]
 
     def assign(self, copy: torch.Tensor) -> None:
         self.memory().copy_(self._joined(copy.to(self.weight.dtype)))
