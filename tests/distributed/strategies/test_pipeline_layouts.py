@@ -23,7 +23,7 @@ from tests.support.pipelines import (
     plain_steps,
     steps,
 )
-from tests.support.sharding import VOCABULARY, adamw, assert_weights, rank, samples
+from tests.support.sharding import VOCABULARY, adamw, assert_weights, rank, samples, zero
 from tests.support.versions import transformers_is_at_least
 
 cases = Cases(__file__, timeout=200)
@@ -46,13 +46,14 @@ def two_layers(**changes):
 def train(accelerator, model, stop=None):
     """Returns the prepared model after six steps of eight samples, or after `stop`."""
     model, optimizer, loader = accelerator.prepare(model, adamw(model), DataLoader(samples(48, ragged=True), 4))
-    accelerator.resume()
+    step = accelerator.resume().step
     for batch in loader:
         with accelerator.accumulate(model):
             accelerator.backward(model(**batch).loss, weight=(batch["labels"][:, 1:] != -100).sum())
             optimizer.step()
             optimizer.zero_grad()
-        if accelerator.sync_gradients and int(next(iter(optimizer.state.values()))["step"]) == stop:
+        step += accelerator.sync_gradients
+        if step == stop:
             accelerator.save_state()
             break
     return model
@@ -152,6 +153,42 @@ def test_a_run_moves_between_layouts(folder):
     accelerator.wait_for_everyone()
     loaded = transformers.LlamaForCausalLM.from_pretrained(folder / "final")
     torch.testing.assert_close(loaded.state_dict(), expected, atol=1e-5, rtol=0)
+
+
+@cases.on(2, needs=["deepspeed"])
+def test_a_run_moves_from_zero_to_a_pipeline(folder):
+    options = {"global_batch_size": 8, "project_dir": folder / "moved"}
+    accelerator = pipelined(accelerator=options | {"project_dir": folder / "unbroken"})
+    expected = accelerator.get_state_dict(train(accelerator, two_layers()))
+    train(Accelerator(**options, **zero(2)), two_layers(), stop=3)
+    accelerator = pipelined(accelerator=options)
+    assert_weights(accelerator, train(accelerator, two_layers(seed=1)), expected)
+
+
+class Snapshot:
+    def __init__(self, model):
+        self.weights = [each.detach().clone() for each in model.parameters()]
+
+    def state_dict(self):
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+@cases.on(2)
+def test_a_registered_copy_of_the_weights_is_saved_whole(folder):
+    def run(accelerator, model):
+        snapshot = Snapshot(accelerator.prepare(model))
+        accelerator.register_for_checkpointing(snapshot)
+        return accelerator, snapshot
+
+    accelerator, saved = run(pipelined(), two_layers())
+    accelerator.save_state(folder / "saved")
+    for accelerator, expected in ((pipelined(), saved), (Accelerator(), Snapshot(two_layers()))):
+        accelerator, loaded = run(accelerator, two_layers(seed=1))
+        accelerator.load_state(folder / "saved")
+        torch.testing.assert_close(loaded.weights, expected.weights)
 
 
 @cases.on(2)

@@ -5,6 +5,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from paceline import ParallelismConfig
+from paceline.errors import UnsupportedError
 from tests.support.harness import Cases
 from tests.support.pipelines import deep_llama
 from tests.support.trainers import assert_same, build, global_batch_size, outcome, sequences
@@ -44,6 +45,8 @@ def two_stages(folder):
     layout = {"pp_size": 2}
     unbroken = train(folder, layout, save_strategy="steps", save_steps=2, gradient_checkpointing=True)
     resumed = train(folder / "resumed", layout, folder / "checkpoint-2")
+    with pytest.raises(UnsupportedError, match="gradients flow only from the loss"):
+        train(folder / "smoothed", layout, label_smoothing_factor=0.1)
     with global_batch_size():
         return unbroken, resumed, train(folder / "global", layout, gradient_accumulation_steps=1)
 

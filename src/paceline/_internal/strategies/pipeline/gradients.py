@@ -60,7 +60,7 @@ class StageGradients:
     def counted_weights(self) -> set[torch.Tensor]:
         """This rank's, without those that an earlier rank holds too."""
         later = [name for name, ranks in self.shared.items() if ranks[0] != self._group.rank]
-        return set(self._part.modules.parameters()).difference(self._shared_weights(later).values())
+        return set[torch.Tensor](self._part.modules.parameters()).difference(self._shared_weights(later).values())
 
     @contextmanager
     def collecting(self) -> Iterator[Held]:

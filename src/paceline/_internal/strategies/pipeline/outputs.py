@@ -101,7 +101,7 @@ class WithheldTensor(torch.Tensor):
     def of(cls, reason: str) -> WithheldTensor:
         withheld = torch.empty(0, device="cpu").as_subclass(cls)
         vars(withheld)["reason"] = reason
-        return withheld  # type: ignore[return-value]
+        return withheld
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<an output that the pipeline does not return>"
@@ -128,7 +128,7 @@ class _OnBackward(torch.autograd.Function):
 def on_backward(value: torch.Tensor, callback: Callable[[torch.Tensor], None]) -> torch.Tensor:
     """A tensor of this value, whose gradient goes to `callback`."""
     anchor = torch.empty(0, device=value.device, requires_grad=True)
-    result: torch.Tensor = _OnBackward.apply(anchor, value, callback)
+    result: torch.Tensor = _OnBackward.apply(anchor, value, callback)  # type: ignore[no-untyped-call]
     return result
 
 

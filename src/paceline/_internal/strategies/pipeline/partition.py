@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import dis
-import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
@@ -146,7 +145,6 @@ def _entries(module: nn.Module, path: str) -> Iterator[str]:
             yield _join(path, name)
 
 
-@functools.cache
 def _mentions(kind: type[nn.Module]) -> list[str]:
     """The attributes that the code of a class's `forward` reads, in order."""
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)

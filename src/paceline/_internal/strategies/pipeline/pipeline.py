@@ -160,12 +160,12 @@ class Pipeline:
         needs = [len(batches), kind is None, kind is None or kind.batch_dims is None, lacks_shapes]
         if self._replicas.size > 1:
             needs = self._replicas.all_reduce(torch.tensor(needs, device="cpu"), "max").tolist()
-        count, is_new, is_unprobed, lacks_shapes = needs
+        count, is_new, is_unprobed, needs_shapes = needs
         if is_new or kind is None:
             kind = self._kinds[key] = _Kind(self._tracer.trace(batches[0], autocast))
         if len(kind.traces) > _MOST_SHAPES:
             kind.traces = {shapes: kind.traces[shapes] for each in extremes if (shapes := each.shapes()) in kind.traces}
-        for each in extremes if is_new or lacks_shapes else ():
+        for each in extremes if is_new or needs_shapes else ():
             if self._replicas.size > 1 or each.shapes() not in kind.traces:
                 with torch.no_grad():
                     kind.traces[each.shapes()] = self._tracer.trace_like(kind.first, each, autocast)

@@ -40,7 +40,7 @@ class RemoteTensor(torch.Tensor):
         zeros = torch.zeros((), dtype=dtype, device=device).expand(tuple(shape))
         remote = zeros.as_subclass(cls)
         vars(remote).update(origin=origin, zeros=zeros, value=None)
-        return remote  # type: ignore[return-value]
+        return remote
 
     def refusal(self, use: str) -> UnsupportedError:
         return UnsupportedError(

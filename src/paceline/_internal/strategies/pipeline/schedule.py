@@ -82,12 +82,11 @@ class Schedule:
             torch.empty(link.size, dtype=link.dtype, device="meta", requires_grad=shape.trains and index > 0)
             for index, link in enumerate([*shape.links, Link()])
         ]
-        self._modules = [_Stage(index) for index in range(group.rank, count, group.size)]
+        own = range(group.rank, count, group.size)
+        self._modules = list(map(_Stage, own))
         stages: Any = [
-            PipelineStage(
-                each, each.index, count, group.device, *examples[each.index : each.index + 2], group=group.device_group
-            )
-            for each in self._modules
+            PipelineStage(each, at, count, group.device, examples[at], examples[at + 1], group=group.device_group)
+            for at, each in zip(own, self._modules, strict=True)
         ]
         kind, given = (Schedule1F1B, stages[0]) if len(stages) == 1 else (ScheduleInterleaved1F1B, stages)
         loss = (lambda output, _: output.sum()) if shape.trains else None

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -77,7 +77,7 @@ class StageRunner:
             block = part.model.get_submodule(name)
             if _ROUTE in vars(block):
                 raise UnsupportedError(f"{name} is a block that the model uses twice, and a stage must own its blocks.")
-            block.__class__ = _routed(type(block))
+            block.__class__ = _routed(cast(Any, type(block)))
             vars(block)[_ROUTE] = functools.partial(self._run_block, index)
 
     def run(self, call: StageCall, autocast: dict[str, Any] | None) -> None:
@@ -173,7 +173,7 @@ class StageRunner:
 
 
 @functools.lru_cache(maxsize=64)
-def _routed(kind: type[nn.Module]) -> type[nn.Module]:
+def _routed(kind: Any) -> type[nn.Module]:
     """A hook would not do: transformers starts activation checkpointing in `__call__`, outside the hooks."""
 
     def call(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -115,7 +115,7 @@ class PipelineStrategy(FSDPStrategy):
 
     def blocks_to_compile(self, model: nn.Module) -> Sequence[nn.Module] | None:
         pipeline = pipeline_of(model)
-        return pipeline and pipeline.part.blocks
+        return None if pipeline is None else pipeline.part.blocks
 
     def obstacle_to_trials(self, model: nn.Module) -> str | None:
         return "its layers are spread over a pipeline" if pipeline_of(model) else None
@@ -173,7 +173,8 @@ class PipelineStrategy(FSDPStrategy):
             own = {each for pipeline in self._pipelines for each in pipeline.gradients.counted_weights()}
             counted = [each for each in parameters if each in own]
         # It takes each gradient for one that every stage has.
-        norm = gradients.gradient_norm(counted, float(norm_type), self.process.world) * stages.size ** (1 / norm_type)
+        norm = gradients.gradient_norm(counted, float(norm_type), self.process.world)
+        norm *= stages.size ** (1 / float(norm_type))
         if max_norm != float("inf"):
             self.scale_gradients(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
