@@ -96,7 +96,9 @@ class _Pipeline:
         return trace
 
     def build(self, signature: str, trace: Trace) -> None:
-        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+        from torch.distributed.pipelining import ScheduleGPipe
+
+        from paceline._internal.core.torch_private.pipelining import PipelineStage
 
         world, device = self.process.world, self.process.device
         stage = trace.stage(self.cuts, world.rank, device, self._moved)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
 
 from paceline._internal.core.errors import PacelineError
+from paceline._internal.core.torch_private.pipelining import PipelineStage
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.pipeline.outputs import TensorSpec
 
