@@ -70,6 +70,7 @@ def test_packed_sequences_and_windows():
         assert_follows_plain(model_of("mistral", sliding_window=7), plain(), packed())
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_padding():
     left, right, inside = slice(7), slice(15, None), slice(9, 11)
@@ -77,6 +78,7 @@ def test_padding():
     assert_follows_plain(gemma(), *batches)
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_no_mask_grows_with_the_sequence():
     sizes, kernel = [], torch.nn.functional.scaled_dot_product_attention

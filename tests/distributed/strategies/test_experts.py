@@ -88,6 +88,7 @@ def test_a_batch_without_labels_adds_nothing_but_its_ranks_experts_still_learn()
     assert_weights(accelerator, model, expected)
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_the_auxiliary_loss():
     def balanced():

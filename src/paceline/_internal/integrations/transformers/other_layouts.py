@@ -75,7 +75,8 @@ def _is_sharded(folder: Path) -> bool:
 def _renamed(folder: Path, wrapped: Any) -> Mapping[str, Any] | None:
     """The weights under the model's own names, if the folder has them under others."""
     model = bare(wrapped)
-    kind = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))  # FSDP adds a class.
+    # FSDP gives the model a class of its own.
+    kind: Any = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch."))
     if not (isinstance(model, PreTrainedModel) and _RENAMES_WEIGHTS and any(folder.glob("model*.safetensors"))):
         return None
     saved, own = set(Checkpoint(folder)), set(without_compile_prefix(model.state_dict()))

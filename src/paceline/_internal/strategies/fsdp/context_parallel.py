@@ -58,7 +58,7 @@ def split_sequences(
         stack.callback(ring.__exit__, None, None, None)
         ring_attention = nn.functional.scaled_dot_product_attention
         attention = _Attention(plain_attention, ring_attention, group.size)
-        nn.functional.scaled_dot_product_attention = attention
+        vars(nn.functional)["scaled_dot_product_attention"] = attention
         stack.callback(setattr, nn.functional, "scaled_dot_product_attention", ring_attention)
         for model in (found for each in models for found in _transformers_in(each)):
             _CausalModel(model, group, positions, attention).hook_into(stack)

@@ -107,7 +107,7 @@ class DispatchingForward(ForwardWrapper):
         def compute(rows: Tensor, indices: Tensor, factors: Tensor) -> Tensor:
             shape = (*(1,) * (len(batch_shape) - 1), len(rows))
             local = rows.view(*shape, -1), indices.view(*shape, *choice_shape), factors.view(*shape, *choice_shape)
-            values = given | dict(zip(keys, local, strict=True))
+            values: dict[Any, Any] = given | dict(zip(keys, local, strict=True))
             positional = [values.pop(index) for index in range(len(args))]
             with self._own_experts():
                 output = self.__wrapped__(*positional, **values)
@@ -152,7 +152,7 @@ class DispatchingForward(ForwardWrapper):
             results = compute(rows, indices.new_zeros(1), factors)[:0]
         (returned,) = exchange(group, received, sent, results)
         if returned.requires_grad:
-            returned.register_hook(_returning[self._module])  # type: ignore[no-untyped-call]
+            returned.register_hook(_returning[self._module])
         in_order = returned.new_zeros(len(wanted), returned.shape[1]).index_put_((order,), returned)
         return in_order.view(*choices.shape, returned.shape[1])
 

@@ -105,7 +105,7 @@ class ExpertPlan:
 
         sharded.set_all_reduce_hook(average)
 
-    def _check(self, name: str, module: nn.Module, is_shared: Callable[[str], bool]) -> Experts:
+    def _check(self, name: str, module: Any, is_shared: Callable[[str], bool]) -> Experts:
         base = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module  # PEFT's wrapper.
         assert isinstance(base, nn.Module)
         if _lists_experts(base):
