@@ -238,3 +238,47 @@ def test_files_for_megatron_are_read_and_launching_is_refused(kind):
     assert load_config_from_file(None).to_dict() == content
     with pytest.raises(UnsupportedError, match="ParallelismConfig"):
         plan(__file__)
+
+
+@pytest.mark.parametrize(
+    ("processes", "section", "expected"),
+    [
+        (
+            8,
+            {"tp_degree": 2, "pp_degree": "2", "num_micro_batches": 6, "use_distributed_optimizer": True},
+            {"pp_size": 2, "tp_size": 2, "dp_shard_size": 2, "pp_num_microbatches": 6},
+        ),
+        (4, {"pp_degree": 2, "use_distributed_optimizer": "false"}, {"pp_size": 2, "dp_replicate_size": 2}),
+        (4, {"expert_model_parallel_size": 2, "recompute_activations": True}, {"ep_size": 2, "dp_shard_size": 4}),
+        (None, {"context_parallel_size": 2, "tp_degree": 2, "pp_degree": None}, {"tp_size": 2, "cp_size": 2}),
+    ],
+)
+def test_the_refusal_of_megatron_has_lines_that_launch_the_same_layout(processes, section, expected):
+    section = {f"megatron_lm_{key}": value for key, value in (section | {"gradient_clipping": 0.5, "odd": 1}).items()}
+    kept = {"use_cpu": True} | ({"num_processes": processes} if processes else {})
+    write_config(kept | {"distributed_type": "MEGATRON_LM", "megatron_lm_config": section}, default_config_path())
+    with pytest.raises(UnsupportedError, match=r"clip_grad_norm_\(.*0\.5\).*no key here: megatron_lm_odd\.") as refusal:
+        plan(__file__)
+    lines = yaml.safe_load(str(refusal.value).split("\n\n")[1])
+    assert lines["parallelism_config"] == {f"parallelism_config_{key}": value for key, value in expected.items()}
+    assert ("fsdp_config" in lines) == ("megatron_lm_recompute_activations" in section)
+    write_config(
+        kept | lines | {"distributed_type": lines["distributed_type"].replace("GPU", "CPU")}, default_config_path()
+    )
+    job = plan(__file__)
+    assert job.processes == (processes or 4)
+    assert {key: int(job.environment[f"PARALLELISM_CONFIG_{key.upper()}"]) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"megatron_lm_tp_degree": 3}, "tp_size=3, and 8 processes cannot be divided"),
+        ({"megatron_lm_pp_degree": "two"}, "megatron_lm_pp_degree is 'two', but it must be a whole number"),
+        ("tp=2", "must be a section"),
+    ],
+)
+def test_a_layout_for_megatron_that_makes_no_sense_is_named(section, message):
+    write_config({"num_processes": 8, "megatron_lm_config": section}, default_config_path())
+    with pytest.raises(UnsupportedError, match=message):
+        plan(__file__)

@@ -11,6 +11,7 @@ from typing import Any
 
 from paceline._internal.core.config_file import ConfigFile, find_config
 from paceline._internal.core.errors import SettingError, UnsupportedError
+from paceline._internal.core.legacy_config_keys import MEGATRON_SECTION
 from paceline._internal.core.resources import cpu_quotas, usable_cores
 from paceline._internal.core.settings import (
     Given,
@@ -35,6 +36,7 @@ from paceline._internal.core.settings.training import (
 from paceline._internal.launch import hardware
 from paceline._internal.launch.allocator import allocator_environment
 from paceline._internal.launch.job import Job
+from paceline._internal.launch.megatron import matching_layout
 from paceline._internal.launch.mpirun import under_mpirun
 from paceline._internal.launch.rendezvous_config import node_range, plan_rendezvous
 from paceline._internal.launch.tpu.planning import plan_tpu
@@ -84,10 +86,15 @@ def lay_out(job: Job) -> None:
 def refuse_unsupported(config: ConfigFile, flags: Mapping[str, Any] | None = None) -> None:
     """Raise if the file asks for an engine that Paceline does not drive."""
     kind = launch.DISTRIBUTED_TYPE.resolve(flags=flags, file=config.settings)
+    if MEGATRON_SECTION in config.content:
+        processes = launch.NUM_PROCESSES.resolve(flags=flags, file=config.settings).value
+        raise UnsupportedError(
+            f"{kind if kind.value == 'MEGATRON_LM' else f'{MEGATRON_SECTION} (from {config.path})'} is not supported, "
+            "because Paceline does not drive Megatron-LM. Its ParallelismConfig takes that place. "
+            + matching_layout(config.content[MEGATRON_SECTION], processes)
+        )
     if kind.value in _REFUSED_TYPES:
         raise UnsupportedError(f"{kind} is not supported. {_REFUSED_TYPES[str(kind.value)]}")
-    if "megatron_lm_config" in config.content:
-        raise UnsupportedError(f"megatron_lm_config (from {config.path}) is not supported. {platforms.NO_MEGATRON}")
 
 
 def _apply_config(job: Job, config: ConfigFile, flags: Mapping[str, Any]) -> None:

@@ -45,8 +45,8 @@ class StrategyOptions:
     ) -> StrategyOptions:
         if megatron_lm is not None:
             raise UnsupportedError(
-                "Megatron-LM (megatron_lm_plugin) is not supported. For tensor, context and sharded data parallelism, "
-                "pass parallelism_config=ParallelismConfig(tp_size=..., cp_size=..., dp_shard_size=...)."
+                "Megatron-LM (megatron_lm_plugin) is not supported. For the same layouts, pass "
+                "parallelism_config=ParallelismConfig(tp_size=..., pp_size=..., ep_size=..., dp_shard_size=...)."
             )
         _check_kind("fsdp_plugin", fsdp, FullyShardedDataParallelPlugin)
         _check_kind("parallelism_config", parallelism_config, ParallelismConfig)

@@ -10,8 +10,8 @@ from paceline._internal.core.settings.setting import Setting
 
 TOPIC = "TPUs"
 NO_MEGATRON = (
-    "Paceline does not drive Megatron-LM. For tensor, context and data parallelism use ParallelismConfig, or the "
-    "--parallelism_config_* flags."
+    "Paceline does not drive Megatron-LM. For tensor, pipeline, expert, context and data parallelism use "
+    "ParallelismConfig, or the --parallelism_config_* flags."
 )
 NO_MODEL_PARALLEL = "Paceline does not drive SageMaker's model-parallel library. Write distributed_type: FSDP."
 NO_DOWNCAST = "torch-xla has given up casting every tensor. Use --mixed_precision bf16, or model.to(torch.bfloat16)."
