@@ -9,6 +9,8 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
 
+from tests.support.versions import transformers_is_at_least
+
 SAMPLES, GLOBAL_BATCH_SIZE, WORDS = 37, 8, 32
 # A step has 4 batches, which 3 ranks cannot share evenly. The last has 3, and one of those is short.
 SETTINGS = {
@@ -72,6 +74,16 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, model_input_names=["input_ids", "attention_mask"], **special
     )
+
+
+def zero(stage, **options):
+    buckets = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000, "stage3_param_persistence_threshold": 0}
+    sizes = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    return {"deepspeed": {"zero_optimization": {"stage": stage, **buckets}, **dict.fromkeys(sizes, "auto")}, **options}
+
+
+def fsdp(**config):
+    return {"fsdp": True if transformers_is_at_least("5") else "full_shard auto_wrap", "fsdp_config": config}
 
 
 def build(folder, model, data, kind=transformers.Trainer, extra=None, **arguments):

@@ -22,6 +22,7 @@ from tests.support.sharding import (
     expected,
     fit,
     held,
+    layout,
     llama,
     plain_fit,
     rank,
@@ -291,3 +292,18 @@ def test_callbacks_get_one_step_for_its_accumulated_batches():
             accelerator.backward(model(*own_rows()))
             optimizer.step()
     assert log.events == ["backward", "backward", "update", 1] and not log.steps[0].skipped
+
+
+@cases.on(2)
+def test_a_run_passes_from_zero_through_other_layouts_and_back(folder):
+    layouts = [zero(3), layout(pp_size=2), zero(2), layout(dp_shard_size=2), zero(3)]
+    data = samples(2 * len(layouts))
+    for step, options in enumerate(layouts):
+        accelerator, model = Accelerator(**options), llama(seed=step)
+        loader = DataLoader(data[2 * step : 2 * step + 2], 2 if step == 1 else 1)
+        model, optimizer, loader = accelerator.prepare(model, adamw(model), loader)
+        if step:
+            accelerator.load_state(folder)
+        train(accelerator, model, optimizer, loader)
+        accelerator.save_state(folder)
+    assert_weights(accelerator, model, expected(len(data), 2)["weights"])

@@ -10,22 +10,22 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from paceline import ParallelismConfig
 from tests.support.harness import Cases, paceline_warnings
-from tests.support.trainers import assert_same, build, collate, global_batch_size, language_model, outcome, sequences
+from tests.support.trainers import (
+    assert_same,
+    build,
+    collate,
+    fsdp,
+    global_batch_size,
+    language_model,
+    outcome,
+    sequences,
+    zero,
+)
 from tests.support.versions import transformers_is_at_least
 
 cases = Cases(__file__)
 pytestmark = pytest.mark.slow
 SAVING = {"save_strategy": "steps", "save_steps": 3}
-
-
-def zero(stage, **options):
-    buckets = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000, "stage3_param_persistence_threshold": 0}
-    sizes = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-    return {"deepspeed": {"zero_optimization": {"stage": stage, **buckets}, **dict.fromkeys(sizes, "auto")}, **options}
-
-
-def fsdp(**config):
-    return {"fsdp": True if transformers_is_at_least("5") else "full_shard auto_wrap", "fsdp_config": config}
 
 
 def train(folder, options, resume=None, dropout=0.1, **extra):

@@ -13,6 +13,7 @@ import torch
 from paceline._internal.checkpoint.errors import CheckpointError
 from paceline._internal.checkpoint.serialization import load_pickled
 from paceline._internal.core.torch_private.dtensor import is_dtensor, local_slices, local_tensor
+from paceline._internal.strategies.state.elsewhere import is_elsewhere
 from paceline._internal.strategies.state.saved import Address, Destination, SavedState, map_tensors
 
 # The classes, beyond those that torch allows, that DeepSpeed's files may hold.
@@ -56,6 +57,7 @@ class ZeroFiles:
 
     Attributes:
         progress: The engine's counts, its `lr_scheduler`'s state and its `loss_scaler`'s attributes.
+        has_names: False without ZeRO, where the optimizer's tensors are only numbered.
     """
 
     def __init__(self, folder: Path, source: str, options: Mapping[str, Any]) -> None:
@@ -68,7 +70,8 @@ class ZeroFiles:
         self._is_stage_3 = not (folder / "mp_rank_00_model_states.pt").exists()
         self._model = self._model_file(0)
         self.progress = {key: self._model.get(key) for key in _PROGRESS}
-        if self._model["optimizer"] is None:
+        self.has_names = self._model["optimizer"] is None
+        if self.has_names:
             self._find_partitions()
         if self._is_stage_3:
             self._find_frozen()
@@ -265,8 +268,8 @@ class _Assembled(SavedState):
     def read(self, destination: Destination | None = None) -> Any:
         def place(address: Address, saved: torch.Tensor) -> torch.Tensor:
             target = destination(address, saved) if destination else None
-            if is_dtensor(target) and target.device_mesh.get_coordinate() is None:
-                return target
+            if is_elsewhere(target) or (is_dtensor(target) and target.device_mesh.get_coordinate() is None):
+                return target  # type: ignore[return-value]
             part = local_slices(target) if is_dtensor(target) else ()
             if address not in self._readers:
                 values = saved[part].clone()  # A view would keep the file mapped, and be shared between parameters.

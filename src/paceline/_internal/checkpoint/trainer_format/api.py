@@ -91,16 +91,21 @@ def load_fsdp_model(
 
 def load_weights(accelerator: Any, model: nn.Module, saved: SavedState, adapter_only: bool) -> None:
     (_access_to_stages(accelerator) or StateAccess(process.current())).allocate(model)
-    live = live_tensors(model)
-    if adapter_only and matching.match_names(live, saved).keys() != live.keys():
-        # Files may also have an adapter's weights under the model's own names.
-        live = _model_tensors(model, adapter_only) | {
-            name: live[name] for name in saved.outline if name in live and is_peft_model(model)
-        }
+    live = tensors_to_load(model, saved, adapter_only)
     sources = on_all(f"read {saved.source}", lambda: matching.check_model(live, saved))
     targets = {(source,): live[name] for name, source in sources.items() if not is_extra_state(name)}
     loaded = on_all(f"read {saved.source}", lambda: saved.read(lambda address, _: targets.get(address)))
     set_extra_state(model, without_compile_prefix(loaded))
+
+
+def tensors_to_load(model: nn.Module, saved: SavedState, adapter_only: bool) -> dict[str, Any]:
+    """The model's tensors that `saved` has to fill, under the names that it has for them."""
+    live = live_tensors(model)
+    if not adapter_only or matching.match_names(live, saved).keys() == live.keys():
+        return live
+    # Files may also have an adapter's weights under the model's own names.
+    named = {name: live[name] for name in saved.outline if name in live and is_peft_model(model)}
+    return _model_tensors(model, adapter_only) | named
 
 
 def save_fsdp_optimizer(

@@ -57,6 +57,7 @@ FEATURES = (
     Feature("packing", "Letting SFTTrainer pack sequences under cp_size", "trl.trainer.sft_trainer"),
     Feature("optimize", "Recording the decisions of optimize in checkpoints"),
     Feature("check", "Leaving checkpoints and trackers alone during `paceline check`"),
+    Feature("zero_layouts", "Resuming between ZeRO and another layout"),
 )
 
 _applied: dict[Feature, ModuleType] = {}

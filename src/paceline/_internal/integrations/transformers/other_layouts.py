@@ -47,7 +47,7 @@ def _load_in_its_place(trainer: Any, folder: Path, model: Any) -> bool:
     if trainer.is_fsdp_enabled:
         if world.broadcast_object(_is_sharded(folder) or not folder.is_dir()):
             return False
-        state = on_main(f"read {folder}", lambda: _renamed(folder, model) or dict(Checkpoint(folder)))
+        state = on_main(f"read {folder}", lambda: whole_weights(folder, model))
         api.load_weights(trainer.accelerator, model, BroadcastState(state, str(folder), world), adapter_only=True)
     elif trainer.is_deepspeed_enabled:
         return False
@@ -66,6 +66,10 @@ def _load_optimizer(load: Callable[..., Any], trainer: Any, checkpoint: Any) -> 
         return load(trainer, checkpoint)
     with replaced(trainer, "is_fsdp_enabled", True):
         return load(trainer, checkpoint)
+
+
+def whole_weights(folder: Path, model: Any) -> Mapping[str, Any]:
+    return _renamed(folder, model) or dict(Checkpoint(folder))
 
 
 def _is_sharded(folder: Path) -> bool:
