@@ -34,7 +34,7 @@ nav:
   - Starting: [examples.md, migration.md, compatibility.md, libraries.md, attributes.md]
   - Training: [training.md, same-result.md, data.md, evaluation.md, callbacks.md, trainer.md]
   - Saving: [checkpoints.md, checkpoint-format.md, tracking.md]
-  - Large models: [big-models.md, quantization.md, strategies.md, sharding.md, experts.md, pipelines.md, deepspeed.md]
+  - Large models: [planning.md, big-models.md, quantization.md, strategies.md, sharding.md, experts.md, pipelines.md, deepspeed.md]
   - Speed: [performance.md, monitoring.md, optimize.md, compilation.md, fp8.md, tools.md]
   - Running: [launching.md, configuration.md, testing-a-machine.md, stuck-jobs.md, tpu.md, sagemaker.md]
   - Inside: [reference.md, architecture.md, hardware.md]

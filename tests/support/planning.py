@@ -16,7 +16,7 @@ from paceline import Accelerator, FullyShardedDataParallelPlugin, ParallelismCon
 from paceline._internal.cli.main import main
 from paceline._internal.planning.job import Job
 from paceline._internal.planning.planner import Planner
-from paceline._internal.planning.simulation import quietly
+from paceline._internal.planning.simulation import quietly, simulated_rank
 from paceline.parallelism_config import TorchPipelineParallelConfig
 
 _SIZES = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 8}
@@ -55,8 +55,8 @@ def planned(job, steps):
     with quietly():
         planner, readings = Planner(job), []
         for layout, *step in steps:
-            with planner.simulating(layout) as simulation:
-                readings.append(simulation.step(*step))
+            with simulated_rank(job, layout.processes // layout.pp):
+                readings.append(planner.simulation(layout).step(*step))
     return readings
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from paceline._internal.planning.job import Job
 
 # Below this many tokens on a rank, ring attention waits for its messages more than it computes.
-_LEAST_TOKENS = 1024
+_LEAST_TOKENS = 2048
 # A pipeline wants at least so many micro-batches for each stage in one call, and gets at most twice as many.
 _IN_A_CALL = 4
 _NAMES = {"pp": "PP", "tp": "TP", "cp": "CP"}

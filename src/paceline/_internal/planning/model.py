@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 from pathlib import Path
@@ -28,8 +29,8 @@ def build_model(job: Job) -> nn.Module:
             f"{type(model).__name__} reads {_main_input(model)}, and plan knows only batches of --seq_len tokens. "
             "`paceline estimate-memory` gives the size of its weights."
         )
-    if not model.config.architectures:
-        model = _with_head(model, transformers)
+    if type(model).__name__ not in (model.config.architectures or ()):
+        model = _with_head(model, transformers, job.trust_remote_code)
     for weight in model.parameters():  # Buffers keep their type, as they do in `from_pretrained`.
         if weight.is_floating_point():
             weight.data = weight.data.to(getattr(torch, job.model_dtype))
@@ -93,17 +94,13 @@ def _load(job: Job) -> nn.Module:
         ) from None
 
 
-def _with_head(model: Any, transformers: Any) -> Any:
-    """A configuration that names no architecture is taken for a language model's."""
+def _with_head(model: Any, transformers: Any, trust_remote_code: bool) -> Any:
+    """A configuration that names no known architecture is taken for a language model's."""
     config = model.config
     heads = ["Seq2SeqLM"] if config.is_encoder_decoder else ["ImageTextToText", "MaskedLM", "CausalLM"]
     for head in heads:
-        auto = getattr(transformers, f"AutoModelFor{head}", None)
-        with init_empty_weights(include_buffers=True):
-            try:
-                return model if auto is None else auto.from_config(config)
-            except ValueError:  # It has no such head.
-                continue
+        with init_empty_weights(include_buffers=True), contextlib.suppress(ValueError):  # It has no such head.
+            return getattr(transformers, f"AutoModelFor{head}").from_config(config, trust_remote_code=trust_remote_code)
     return model
 
 

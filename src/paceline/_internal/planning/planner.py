@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,23 +87,25 @@ class Planner:
     def rank(self, track: Track) -> list[Outcome]:
         """Those that fit by their cost, and then the others by their peak."""
         layouts = candidates(self._job, self._experts)
-        results = track(in_parallel(self._try, layouts), len(layouts))
+        # With and without recomputation a layout has the same mesh and shapes, which torch caches.
+        pairs = [layouts[at : at + 2] for at in range(0, len(layouts), 2)]
+        results = itertools.chain.from_iterable(track(in_parallel(self._try, pairs), len(pairs)))
         outcomes = [each for pair in zip(layouts, results, strict=True) if (each := self._note(*pair))]
         return sorted(outcomes, key=lambda each: (not each.fits, each.fits * round(each.cost, 9), each.peak_bytes))
 
-    @contextlib.contextmanager
-    def simulating(self, layout: Layout) -> Iterator[Simulation | PipelineSimulation]:
-        kind = Simulation if layout.pp == 1 else PipelineSimulation
-        with simulated_rank(self._job, layout.processes // layout.pp):
-            yield kind(self._job, self.model, self.stacks, layout)
+    def simulation(self, layout: Layout) -> Simulation | PipelineSimulation:
+        return (Simulation if layout.pp == 1 else PipelineSimulation)(self._job, self.model, self.stacks, layout)
 
-    def _try(self, layout: Layout, is_quick: bool = False) -> Outcome | str:
-        """A layout that fails here would fail in a real run too, but others may not."""
-        try:
-            with self.simulating(layout) as simulation:
-                return Search(self._job, simulation, layout).run(is_quick)
-        except Exception as error:
-            return _describe(error)
+    def _try(self, layouts: list[Layout], is_quick: bool = False) -> list[Outcome | str]:
+        """They have the same sizes. One that fails here would fail in a real run too, but others may not."""
+        results: list[Outcome | str] = []
+        with simulated_rank(self._job, layouts[0].processes // layouts[0].pp):
+            for layout in layouts:
+                try:
+                    results.append(Search(self._job, self.simulation(layout), layout).run(is_quick))
+                except Exception as error:
+                    results.append(_describe(error))
+        return results
 
     def _note(self, layout: Layout, result: Outcome | str) -> Outcome | None:
         if isinstance(result, str):
@@ -115,8 +117,11 @@ class Planner:
         """Doubles the devices until a layout fits, or until all further doublings together would gain too little."""
         job, node = self._job, self._job.devices_per_node
         too_few, nearest, found = job.num_processes, outcomes[0], None
+        one_sample_each = job.global_batch_size - (job.global_batch_size > node) * (job.global_batch_size % node)
         while found is None and too_few < MOST_PROCESSES:
-            count = node if too_few < node else min(2 * node * math.ceil(too_few / node), MOST_PROCESSES)
+            count = node if too_few < node else min(2 * too_few, MOST_PROCESSES)
+            if too_few < one_sample_each < count:  # Beyond it, only layouts that split a sample are left.
+                count = one_sample_each
             latest = self._leanest(count)
             if latest is not None and latest.fits:
                 found = latest
@@ -124,7 +129,7 @@ class Planner:
             gain = 0 if latest is None else nearest.peak_bytes - latest.peak_bytes
             nearest = latest if latest is not None and gain > 0 else nearest
             # Each doubling gains half of what the last one did, or a little more.
-            if too_few >= node and nearest.peak_bytes - 2 * max(gain, 0) > job.room:
+            if node <= too_few <= count // 2 and nearest.peak_bytes - 2 * max(gain, 0) > job.room:
                 break
             too_few = count
         if found is None:
@@ -151,7 +156,7 @@ class Planner:
         tries = [each[0] for each in kinds if each]
         best = None
         for layout in dict.fromkeys(tries):
-            if (outcome := self._note(layout, self._try(layout, is_quick=True))) is None:
+            if (outcome := self._note(layout, *self._try([layout], is_quick=True))) is None:
                 return self._leanest(count)  # Now without that layout.
             best = outcome if best is None or outcome.peak_bytes < best.peak_bytes else best
             if best.fits:

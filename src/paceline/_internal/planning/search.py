@@ -38,11 +38,11 @@ class Outcome:
 
     @property
     def peak_bytes(self) -> int:
-        return round(self.peak.sum())
+        return round(float(self.peak.sum()))
 
     @property
     def sent_bytes(self) -> int:
-        return round(self.work[Work.SENT_IN_NODE] + self.work[Work.SENT_BETWEEN_NODES])
+        return round(float(self.work[Work.SENT_IN_NODE] + self.work[Work.SENT_BETWEEN_NODES]))
 
     @property
     def cost(self) -> float:
@@ -60,11 +60,15 @@ class Search:
         job, layout = self._job, self._layout
         # FSDP keeps whole gradients between batches unless it reduces each batch's.
         syncs = layout.uses_fsdp and layout.pp == 1
-        best, reading = self._measure(1, syncs)
         sizes, room = layout.micro_batch_sizes(job), job.room * _GUESS_TOLERANCE
+        first = 1 if is_quick else self._first_guess(sizes)
+        best, reading = self._measure(first, syncs)
+        if first > 1 and not best.fits:
+            sizes.remove(first)
+            best, reading = self._measure(1, syncs)
         while not (is_quick and best.fits):
             sizes = [each for each in sizes if each > best.micro_batch]
-            if not (likely := [each for each in sizes if self._guess(best, reading, each) <= room]):
+            if not (likely := [each for each in sizes if self._guess(reading, best.micro_batch, each) <= room]):
                 break
             outcome, latest = self._measure(likely[-1], syncs)
             sizes = [each for each in sizes if each != likely[-1]]
@@ -77,9 +81,17 @@ class Search:
                 return outcome if outcome.fits else best
         return best
 
-    def _guess(self, known: Outcome, reading: Reading, size: int) -> float:
+    def _first_guess(self, sizes: list[int]) -> int:
+        """From the first step, which began without the gradients and the optimizer's state that it ended with."""
+        reading = self._simulation.first_step
+        most = np.max(list(reading.held.values()), axis=0)
+        lasting = reading.held.get(("step", "start"), most)[Kind.GRADIENTS] + most[Kind.OPTIMIZER]
+        room = self._job.room - lasting
+        return max((each for each in sizes if most.any() and self._guess(reading, 1, each) <= room), default=1)
+
+    def _guess(self, reading: Reading, known: int, size: int) -> float:
         factors = np.ones(len(Kind))
-        factors[Kind.ACTIVATIONS] = size / known.micro_batch
+        factors[Kind.ACTIVATIONS] = size / known
         # Without accumulation no gradients wait beside the activations, so a larger batch may take less.
         factors[Kind.GRADIENTS] = self._layout.accumulation(self._job, size) * self._layout.pp > 1
         return float((np.array(list(reading.held.values())) @ factors).max())

@@ -18,11 +18,11 @@ _function: Callable[[Any], Any]
 
 def in_parallel(function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
     """`map` in forked processes, which inherit the model and the imports. Only on Linux is forking safe."""
-    if sys.platform != "linux" or (count := min(len(os.sched_getaffinity(0)), len(items) // 2, _MOST_WORKERS)) < 2:
+    if sys.platform != "linux" or (count := min(len(os.sched_getaffinity(0)), len(items), _MOST_WORKERS)) < 2:
         yield from map(function, items)
         return
     with ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (function,)) as pool:
-        yield from pool.map(_call, items, chunksize=2)  # Neighbours have the same shapes, which are cached.
+        yield from pool.map(_call, items)
 
 
 def _start(function: Callable[[Any], Any]) -> None:

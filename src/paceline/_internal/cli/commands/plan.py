@@ -97,7 +97,7 @@ def _job(args: argparse.Namespace) -> Job:
             "Give --devices_per_node the number that each of your nodes has."
         )
     half = _HALF_TYPES.get(args.mixed_precision) if args.lora_rank else None
-    read = {
+    read: dict[str, Any] = {
         "model_dtype": args.model_dtype or half or "float32",
         "reserve": _reserve(args.reserve, args.device_memory),
         "lora_targets": tuple(name for each in args.lora_targets for name in each.split(",") if name),
@@ -126,13 +126,13 @@ def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 def _size(text: str) -> int:
     with contextlib.suppress(ValueError):
-        return convert_file_size_to_int(MEMORY_BUDGET.parse(text))
+        return convert_file_size_to_int(str(MEMORY_BUDGET.parse(text)))
     raise ValueError("a size with its unit, such as 80GB or 80GiB")
 
 
 def _reserve(text: str, capacity: int) -> int:
     with contextlib.suppress(ValueError):
         is_nothing = text.strip().rstrip("%") == "0"
-        if (size := 0 if is_nothing else bytes_of_budget(MEMORY_BUDGET.parse(text), capacity)) < capacity:
+        if (size := 0 if is_nothing else bytes_of_budget(str(MEMORY_BUDGET.parse(text)), capacity)) < capacity:
             return size
     raise SettingError(f"--reserve is {text!r}, but it must be a part of --device_memory, such as 10% or 4GB.")

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
@@ -31,6 +32,9 @@ def fake_group(rank: int, size: int) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+        # DTensor would take an equal mesh of a later group for this one's. Newer versions cache in C++ too.
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()  # type: ignore[attr-defined, unused-ignore]
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
 
 
 def is_collective(operator: Any) -> bool:
@@ -43,7 +47,7 @@ def traffic_of(operator: Any, args: Any, result: Any) -> Traffic:
         group = dist.ProcessGroup.unbox(args[names.index("process_group")])
     else:
         group = args[names.index("group_name")]
-        group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+        group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[attr-defined, arg-type]
     ranks = dist.get_process_group_ranks(group)
     whole = max(sum(each.nbytes for each in tree_leaves(part) if isinstance(each, Tensor)) for part in (*args, result))
     if kind == "send":
