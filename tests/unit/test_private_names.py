@@ -24,7 +24,7 @@ OTHER_OWNERS = {
     "DeepSpeed": (
         "_SEQUENCE_PARALLEL_GROUP _copy_recovery_script _get_norm_groups _write_latest_tag _forward_prologue "
         "_forward_epilogue _backward_post_hook _support_torch_style_backward _global_grad_norm "
-        "_hp_mapping _dp_group _z3_optimizer"
+        "_hp_mapping _dp_group _z3_optimizer _hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state"
     ),
     "torch-xla": "_internal _XLAC _xla_runtime_is_initialized",
     "datasets": "_distributed",

@@ -31,6 +31,7 @@ from paceline._internal.strategies.state.model_tensors import bare, live_tensors
 from paceline._internal.strategies.unwrap import without_compile_prefix
 
 FILE = "paceline_frozen.json"
+TRAINER_WEIGHTS = "trainable_weights"
 _MOST_SMALL_BYTES, _MOST_SMALL_SHARE = 4 << 20, 0.01
 
 # By name, the `shape` and the `fingerprint` of each weight of one model that a checkpoint lacks.

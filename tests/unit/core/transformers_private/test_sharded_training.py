@@ -2,10 +2,9 @@ import inspect
 
 import pytest
 
-from paceline._internal.core.transformers_private import sharded_training as private
+from paceline._internal.core.transformers_private.sharded_training import HAS_SEVERAL_MESHES
 
 
-@pytest.mark.parametrize("name", [private.LOAD_WEIGHTS, private.HAS_SEVERAL_MESHES])
-def test_trainer_calls_the_methods(name):
-    transformers = pytest.importorskip("transformers", "5.27" if name == private.HAS_SEVERAL_MESHES else None)
-    assert f"self.{name}(" in inspect.getsource(inspect.getmodule(transformers.Trainer))
+def test_trainer_asks_whether_gradients_have_several_meshes():
+    transformers = pytest.importorskip("transformers", "5.27")
+    assert f"self.{HAS_SEVERAL_MESHES}(" in inspect.getsource(inspect.getmodule(transformers.Trainer))

@@ -40,6 +40,9 @@ FEATURES = (
     Feature("config_keys", "Reading precision from accelerator_config", TRAINING_ARGS, also_on_accelerate=True),
     Feature("trainer", "Setting precision and handlers through accelerator_config", also_on_accelerate=True),
     Feature("last_checkpoint", "Passing over damaged checkpoints in get_last_checkpoint", TRAINER_UTILS),
+    # These two load in Trainer's place, so whatever adds to a resume has to wrap them.
+    Feature("other_layouts", "Resuming from a checkpoint of another layout"),
+    Feature("zero_layouts", "Resuming between ZeRO and another layout"),
     # These two write inside the commit of "checkpoints".
     Feature("trainable_only", "Saving only trainable weights"),
     Feature("weight_average", "Saving a WeightAverage in Trainer's checkpoints"),
@@ -53,11 +56,9 @@ FEATURES = (
     Feature("fetching_ahead", "Leaving the right repeats out of gather(with_grad=True)"),
     Feature("context_parallel", "Joining the evaluation loss of a split sequence"),
     Feature("clipping", "Clipping gradients that are sharded in several ways"),
-    Feature("other_layouts", "Resuming from a checkpoint of another layout"),
     Feature("packing", "Letting SFTTrainer pack sequences under cp_size", "trl.trainer.sft_trainer"),
     Feature("optimize", "Recording the decisions of optimize in checkpoints"),
     Feature("check", "Leaving checkpoints and trackers alone during `paceline check`"),
-    Feature("zero_layouts", "Resuming between ZeRO and another layout"),
 )
 
 _applied: dict[Feature, ModuleType] = {}

@@ -17,8 +17,7 @@ from transformers.trainer import Trainer
 from paceline._internal.bigmodel.checkpoint_files import Checkpoint
 from paceline._internal.checkpoint.trainer_format import api
 from paceline._internal.checkpoint.trainer_format.files import on_main
-from paceline._internal.core.transformers_private.saving import LOAD_BEST_MODEL
-from paceline._internal.core.transformers_private.sharded_training import LOAD_WEIGHTS
+from paceline._internal.core.transformers_private.saving import LOAD_BEST_MODEL, LOAD_MODEL
 from paceline._internal.core.transformers_private.trainer import LOAD_OPTIMIZER
 from paceline._internal.integrations.transformers.overrides import replaced
 from paceline._internal.integrations.transformers.patches import Patch
@@ -27,6 +26,7 @@ from paceline._internal.strategies.state.model_tensors import bare
 from paceline._internal.strategies.state.whole import BroadcastState
 from paceline._internal.strategies.unwrap import without_compile_prefix
 
+SHARDED_OPTIMIZERS = ("optimizer_0", "optimizer.bin")
 _RENAMES_WEIGHTS = "save_original_format" in inspect.signature(PreTrainedModel.save_pretrained).parameters
 
 
@@ -62,7 +62,8 @@ def _load_in_its_place(trainer: Any, folder: Path, model: Any) -> bool:
 
 def _load_optimizer(load: Callable[..., Any], trainer: Any, checkpoint: Any) -> Any:
     """`load_fsdp_optimizer` reads every form into every layout."""
-    if checkpoint is None or trainer.is_deepspeed_enabled or not _is_sharded(Path(checkpoint)):
+    is_sharded = checkpoint is not None and any(Path(checkpoint, each).exists() for each in SHARDED_OPTIMIZERS)
+    if trainer.is_deepspeed_enabled or not is_sharded:
         return load(trainer, checkpoint)
     with replaced(trainer, "is_fsdp_enabled", True):
         return load(trainer, checkpoint)
@@ -92,7 +93,7 @@ def _renamed(folder: Path, wrapped: Any) -> Mapping[str, Any] | None:
 
 
 PATCHES = [
-    Patch(Trainer, LOAD_WEIGHTS, _load_weights, ("resume_from_checkpoint", "model")),
+    Patch(Trainer, LOAD_MODEL, _load_weights, ("resume_from_checkpoint", "model")),
     Patch(Trainer, LOAD_OPTIMIZER, _load_optimizer, ("checkpoint",)),
     Patch(Trainer, LOAD_BEST_MODEL, _load_best),
 ]

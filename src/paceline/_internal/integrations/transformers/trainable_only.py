@@ -23,6 +23,7 @@ from paceline._internal.core.transformers_private import saving as private
 from paceline._internal.core.transformers_private.trainer import LOAD_OPTIMIZER
 from paceline._internal.integrations.transformers.overrides import extended, replaced
 from paceline._internal.integrations.transformers.patches import Patch
+from paceline._internal.integrations.transformers.zero_layouts import saved_weights, zero_tag
 from paceline._internal.runtime import process
 from paceline._internal.strategies.state.access import StateAccess
 from paceline._internal.strategies.unwrap import is_peft_model
@@ -38,7 +39,7 @@ def _access(trainer: Any) -> StateAccess:
 
 
 def _files(folder: str | os.PathLike[str]) -> TrainerFiles:
-    return TrainerFiles(folder, "trainable_weights", 0, "model")
+    return TrainerFiles(folder, frozen.TRAINER_WEIGHTS, 0, "model")
 
 
 def _left_out_of(checkpoint: Any) -> frozen.LeftOut:
@@ -116,7 +117,10 @@ def _load_weights(trainer: Any, checkpoint: Any) -> bool:
         return False
     access, model = _access(trainer), trainer.model
     frozen.verify(access, model, left_out, process.current().world, checkpoint, strict=True)
-    saved = _files(checkpoint).open()
+    if process.current().world.broadcast_object(zero_tag(Path(checkpoint)) is not None):
+        saved = on_all(f"read {checkpoint}", lambda: saved_weights(model, Path(checkpoint)))
+    else:
+        saved = _files(checkpoint).open()
     live = frozen.without(access.get_model_state(model), left_out)
     sources = on_all(f"read {saved.source}", lambda: matching.check_model(live, saved))
     on_all(f"read {saved.source}", lambda: access.set_model_state(model, saved, sources, {"strict": False}))

@@ -9,7 +9,7 @@ from typing import Any
 import transformers.trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, Trainer
 
-from paceline._internal.checkpoint import dcp, matching
+from paceline._internal.checkpoint import dcp, frozen, matching
 from paceline._internal.checkpoint.conversion import fit_scheduler
 from paceline._internal.checkpoint.reading import SavedFile
 from paceline._internal.checkpoint.serialization import load_pickled
@@ -17,17 +17,16 @@ from paceline._internal.checkpoint.trainer_format import api
 from paceline._internal.checkpoint.trainer_format.files import on_all
 from paceline._internal.checkpoint.zero_files import ZeroFiles
 from paceline._internal.core.errors import SettingError
-from paceline._internal.core.transformers_private.saving import LOAD_BEST_MODEL
-from paceline._internal.core.transformers_private.sharded_training import LOAD_WEIGHTS
+from paceline._internal.core.transformers_private.saving import LOAD_BEST_MODEL, LOAD_MODEL
 from paceline._internal.core.transformers_private.trainer import LOAD_OPTIMIZER
-from paceline._internal.integrations.transformers.other_layouts import whole_weights
+from paceline._internal.integrations.transformers.other_layouts import SHARDED_OPTIMIZERS, whole_weights
 from paceline._internal.integrations.transformers.patches import Patch
 from paceline._internal.runtime import process
 from paceline._internal.strategies.deepspeed.state import DeepSpeedState, engine_of, has_layout_of
 from paceline._internal.strategies.state.model_tensors import live_tensors
 from paceline._internal.strategies.state.saved import SavedState
 
-_OPTIMIZERS = ("optimizer_0", "optimizer.bin", OPTIMIZER_NAME)
+_OPTIMIZERS = (*SHARDED_OPTIMIZERS, OPTIMIZER_NAME)
 
 
 def _load_weights(load: Callable[..., Any], trainer: Any, resume_from_checkpoint: Any, model: Any = None) -> Any:
@@ -79,7 +78,9 @@ def _load_optimizer(load: Callable[..., Any], trainer: Any, checkpoint: Any) -> 
         return saved, SavedFile(schedule, str(folder)), files
 
     saved, schedule, files = on_all(f"read {folder}", read)
-    if files is not None and not files.has_names:  # Only the optimizer tells which master weight is which.
+    if (
+        files is not None and not files.has_names and (engine or not (folder / frozen.FILE).exists())
+    ):  # Only the optimizer tells which master weight is which.
         _set_engine_weights(engine, folder, names) if engine else _set_weights(trainer, model, folder, names)
     on_all(f"load {folder}", lambda: access.set_optimizer_state(optimizer, saved))
     if engine is not None:
@@ -95,7 +96,7 @@ def _is_or_wraps(prepared: Any, optimizer: Any) -> bool:
 
 def _is_foreign(checkpoint: Any, engine: Any) -> bool:
     """Whether it has to be converted, from or for DeepSpeed. All ranks call."""
-    folder, tag = Path(checkpoint), _tag(Path(checkpoint))
+    folder, tag = Path(checkpoint), zero_tag(Path(checkpoint))
     if engine is None or tag is None:
         found = tag is not None or (engine is not None and any((folder / each).exists() for each in _OPTIMIZERS))
     else:
@@ -103,12 +104,12 @@ def _is_foreign(checkpoint: Any, engine: Any) -> bool:
     return process.current().world.broadcast_object(found)
 
 
-def _tag(folder: Path) -> Path | None:
+def zero_tag(folder: Path) -> Path | None:
     return max(folder.glob("global_step*/"), default=None)
 
 
 def _zero_files(folder: Path) -> ZeroFiles | None:
-    return None if (tag := _tag(folder)) is None else ZeroFiles(tag, str(folder), {})
+    return None if (tag := zero_tag(folder)) is None else ZeroFiles(tag, str(folder), {})
 
 
 def _open(folder: Path, choices: tuple[str, ...], root: str) -> SavedState:
@@ -118,26 +119,29 @@ def _open(folder: Path, choices: tuple[str, ...], root: str) -> SavedState:
     return SavedFile(load_pickled(path, "cpu", mmap=True), str(path))
 
 
-def _saved_weights(model: Any, folder: Path, names: Any) -> SavedState:
+def saved_weights(model: Any, folder: Path, names: Any = ()) -> SavedState:
     if (files := _zero_files(folder)) is not None:
         return files.weights(groups=names)
-    if any(folder.glob(f"{api.FSDP_MODEL_NAME}*")):
-        return _open(folder, (f"{api.FSDP_MODEL_NAME}_0", f"{api.FSDP_MODEL_NAME}.bin"), "model")
+    for stem in (frozen.TRAINER_WEIGHTS, api.FSDP_MODEL_NAME):
+        if any(folder.glob(f"{stem}*")):
+            return _open(folder, (f"{stem}_0", f"{stem}.bin"), "model")
     return SavedFile(whole_weights(folder, model), str(folder))
 
 
 def _set_weights(trainer: Any, model: Any, folder: Path, names: Any = ()) -> None:
-    saved = on_all(f"read {folder}", lambda: _saved_weights(model, folder, names))
+    saved = on_all(f"read {folder}", lambda: saved_weights(model, folder, names))
     api.load_weights(trainer.accelerator, model, saved, adapter_only=True)
 
 
 def _set_engine_weights(engine: Any, folder: Path, names: Any = ()) -> None:
     access, saved = (
         DeepSpeedState(process.current()),
-        on_all(f"read {folder}", lambda: _saved_weights(engine, folder, names)),
+        on_all(f"read {folder}", lambda: saved_weights(engine, folder, names)),
     )
     own_name, shapes = {id(each): name for name, each in live_tensors(engine).items()}, access.get_model_state(engine)
     wanted = {name: own_name.get(id(each), name) for name, each in api.tensors_to_load(engine, saved, True).items()}
+    left_out = frozen.read(folder, process.current().world).get(0, {})  # `trainable_only` has verified those.
+    wanted = {name: own for name, own in wanted.items() if own not in left_out}
     sources = on_all(
         f"read {folder}", lambda: matching.check_model({n: shapes[own] for n, own in wanted.items()}, saved)
     )
@@ -145,7 +149,7 @@ def _set_engine_weights(engine: Any, folder: Path, names: Any = ()) -> None:
 
 
 PATCHES = [
-    Patch(Trainer, LOAD_WEIGHTS, _load_weights, ("resume_from_checkpoint", "model")),
+    Patch(Trainer, LOAD_MODEL, _load_weights, ("resume_from_checkpoint", "model")),
     Patch(Trainer, LOAD_OPTIMIZER, _load_optimizer, ("checkpoint",)),
     Patch(Trainer, LOAD_BEST_MODEL, _load_best),
     Patch(transformers.trainer, "deepspeed_load_checkpoint", _load_engine, ("deepspeed_engine", "checkpoint_path")),

@@ -84,7 +84,7 @@ def _keys(groups: Sequence[Sequence[Any]], saved: SavedState) -> dict[Any, Any]:
 
 def _is_flat(engine: Any) -> bool:
     return engine.zero_optimization() or any(
-        hasattr(engine.optimizer, f"fp32_groups_flat{s}") for s in ("", "_partition")
+        hasattr(engine.optimizer, each) for each in ("fp32_groups_flat", "fp32_groups_flat_partition")
     )
 
 
