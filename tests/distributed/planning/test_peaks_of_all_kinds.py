@@ -12,7 +12,7 @@ from tests.support.harness import Cases
 from tests.support.planning import MODELS, by_allocator, by_tracker, job_of, planned, real_peak
 
 pytestmark = pytest.mark.slow
-cases = Cases(__file__)
+cases = Cases(__file__, timeout=800)
 
 PLAIN, ACCUMULATED, SYNCED = (2, False, False), (1, True, False), (1, True, True)
 RECOMPUTED, BF16, LORA = {"activation_checkpointing": True}, {"mixed_precision": "bf16"}, {"lora_rank": 4}
@@ -39,7 +39,9 @@ JOBS = {name: (name, {}, Layout(), *PLAIN) for name in MODELS} | {
     "HSDP": ("llama", {}, Layout(dp_replicate=2, dp_shard=2), *PLAIN),
     "TP x FSDP": ("llama", {}, Layout(dp_shard=2, tp=2), *PLAIN),
     "EP in FSDP": ("experts", {}, Layout(dp_shard=4, ep=2), *PLAIN),
-    "PP x FSDP": ("llama", {"changes": {"num_hidden_layers": 18}}, Layout(dp_shard=2, pp=2), 1, False, False),
+    "PP x FSDP": ("llama", BF16, Layout(dp_shard=2, pp=2), 1, False, False),
+    "PP x TP": ("llama", {"global_batch_size": 4}, Layout(tp=2, pp=2), 1, False, False),
+    "PP x EP": ("experts", NO_AUX, Layout(dp_shard=2, ep=2, pp=2), 1, False, False),
     "PP 4": ("dense_first", NO_AUX, Layout(pp=4), 1, False, False),
 }
 
