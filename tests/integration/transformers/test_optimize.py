@@ -185,6 +185,18 @@ def test_trainer_trains_alike_and_resumes_bit_for_bit(folder):
 
 
 @cases.on(2)
+def test_a_second_train_is_optimised_too(folder):
+    def trained_once():
+        trainer = trainers.build(folder, wide(), trainers.sequences(), max_steps=2, per_device_train_batch_size=4)
+        trainer.train()
+        return trainer
+
+    outcome, found, printed, builds = trained(trained_once, True)
+    trainers.assert_same(outcome, trained(trained_once, False)[0])
+    assert found["chunked_loss"]["kept"] and not builds and printed.count("has tried") == 2 * (sharding.rank() == 0)
+
+
+@cases.on(2)
 def test_trl_sft_with_lora_and_dpo(folder):
     def words(seed, length):
         return "".join(f" w{4 + (seed * 7 + index * 3) % 22}" for index in range(length))

@@ -34,12 +34,18 @@ def _save(save: Callable[..., Any], trainer: Any, output_dir: Any, *args: Any, *
     return result
 
 
+def _wrap(wrap: Callable[..., Any], trainer: Any, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:
+    """A second `train()` frees the Accelerator, and then prepares no model that is wrapped already."""
+    wrapped, optimizations = wrap(trainer, model, training, *args, **kwargs), optimizations_of(trainer.accelerator)
+    if training and optimizations is not None and wrapped is model and model is not trainer.model:
+        optimizations.add(model)
+    return wrapped
+
+
 def _load(load: Callable[..., Any], trainer: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-    """Every `train()` comes by here once its model is prepared, with or without a checkpoint."""
+    """The model is prepared by now. Older versions of transformers also call this without a checkpoint."""
     result = load(trainer, checkpoint, *args, **kwargs)
     optimizations = optimizations_of(trainer.accelerator)
-    if optimizations is not None:  # A second `train()` frees the Accelerator, and prepares no model that is wrapped.
-        optimizations.add(trainer.model_wrapped)
     if checkpoint is None:
         return result
     world, file = process.current().world, Path(checkpoint, FILE)
@@ -71,6 +77,7 @@ def _smooth(plain: Callable[..., Any], smoother: Any, model_output: Any, labels:
 
 
 PATCHES = [
+    Patch(Trainer, private.WRAP_MODEL, _wrap, ("model", "training")),
     Patch(Trainer, private.SAVE_OPTIMIZER, _save, ("output_dir",)),
     Patch(Trainer, private.LOAD_OPTIMIZER, _load, ("checkpoint",)),
     Patch(LabelSmoother, "__call__", _smooth, ("model_output", "labels", "shift_labels")),
