@@ -53,7 +53,7 @@ def compare(make=wide, options=dict, tolerance=1e-5):
     torch.testing.assert_close(weights, plain, atol=tolerance, rtol=tolerance)
 
 
-@cases.on(1)
+@cases.on(2)
 def test_with_zero():
     compare(options=STRATEGIES["ZeRO 2"])
 
@@ -85,7 +85,7 @@ def trained(build, resume=None):
     return trainers.outcome(trainer := build(), resume), trainer.accelerator
 
 
-@cases.on(1)
+@cases.on(2)
 def test_trainer_with_padding_checkpointing_evaluation_and_a_resume(folder):
     def build(name):
         options = {"max_steps": 6, "save_strategy": "steps", "save_steps": 3, "gradient_checkpointing": True}
