@@ -167,7 +167,8 @@ class Planner:
         """A split of layers or of sequences that is refused by itself is refused beside any other."""
         refused = [each for each in self.refused if each.activation_checkpointing and each.pp == 1]
         fails_alone = any(each.cp == 1 and each.tp == layout.tp > 1 for each in refused)
-        return layout in refused or fails_alone or any(each.tp == 1 and 1 < each.cp <= layout.cp for each in refused)
+        fails_alone |= any(each.tp == 1 and 1 < each.cp <= layout.cp for each in refused)
+        return fails_alone or layout in self.refused
 
     def _quantized_layers(self) -> list[nn.Linear]:
         return [each for each in self.model.modules() if isinstance(each, nn.Linear) and not each.weight.numel()]
