@@ -93,6 +93,7 @@ class _MasterFragment(_FlatPart):
     """Below stage 3 the weight is whole. Its master values are divided if it has a group."""
 
     def __init__(self, weight: Any, world: Group, master: _Master | None) -> None:
+        self._master: torch.Tensor
         self._master, at = master or (weight.new_empty(0), Fragment(weight, 0, 0, 0))
         self._offset = at.offset
         super().__init__(weight, world, weight.shape, at.start, at.numel, getattr(weight, "_dp_group", None))
