@@ -87,6 +87,18 @@ def test_counting_changes_neither_the_weights_nor_the_random_state():
 
 
 @cases.on(1)
+def test_counting_keeps_conjugates_inside_kernels():
+    matrix = torch.randn(4, 4, dtype=torch.complex64)
+    expected, watch = torch.linalg.pinv(matrix), FlopWatch()
+    watch.start()
+    try:
+        watched = torch.linalg.pinv(matrix)
+    finally:
+        watch.stop()
+    torch.testing.assert_close(watched, expected)
+
+
+@cases.on(1)
 def test_recomputation_frozen_weights_and_the_optimizer_add_nothing():
     batches = texts([8] * 3)
     for use_reentrant in (False, True):

@@ -18,6 +18,7 @@ from paceline._internal.core.torch_private.compiler import is_in_backward
 _MAIN_WORK = re.compile(r"attn|attention|gemm|gemv|matmul|mm$|mm_|_mm|conv(?!ert)|rnn|lstm|(?<!i)linear\b|scan")
 _ATTENTION = re.compile(r"aten::_scaled_dot_product_\w+")
 _NEEDS_VALUES = re.compile(r"_(flash|efficient)_attention_(for|back)ward|varlen")  # Their formulas read the device.
+_Key, _excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
 
 
 class FlopWatch(TorchDispatchMode):
@@ -53,7 +54,9 @@ class FlopWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
             return NotImplemented  # The subclass turns it into operators on plain tensors, which come back here.
-        result = func(*args, **kwargs or {})
+        # A mode turns these keys off, so a kernel that makes a conjugate or negative view would read it as a plain one.
+        with _excluded(_Key.Conjugate, False), _excluded(_Key.Negative, False), _excluded(_Key.ZeroTensor, False):
+            result = func(*args, **kwargs or {})
         if not self.is_paused and _MAIN_WORK.search(func.name().partition(".")[0]) and not _is_recomputing():
             first = next((each for each in args if isinstance(each, Tensor)), None)
             if first is not None and not first.is_meta and not isinstance(first, FakeTensor):
