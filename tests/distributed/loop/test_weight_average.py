@@ -107,6 +107,34 @@ def test_under_fp16_the_host_does_not_wait():
     assert model.weight < 0
 
 
+@cases.on(1, 2)
+def test_only_the_steps_of_its_own_optimizers_count():
+    @torch.no_grad()
+    def outputs(model):
+        return model(torch.ones(2))
+
+    for options in STRATEGIES:
+        # The optimizers that step in each batch. The first two train the averaged model.
+        for turns, updates in (("2 2 201 2 012", [2, 4]), ("2 01 2 01 01", [1, 3, 4]), ("01 2 0", [0, 2])):
+            accelerator, model, critic = Accelerator(**options()), nn.Linear(2, 2), nn.Linear(2, 2)
+            groups = [model.weight], [model.bias], critic.parameters()
+            optimizers = [torch.optim.SGD(each, lr=1) for each in groups]
+            loader = torch.utils.data.DataLoader(torch.ones(len(turns.split()) * accelerator.num_processes, 2))
+            model, critic, loader, *optimizers = accelerator.prepare(model, critic, loader, *optimizers)
+            accelerator.add_callback(average := WeightAverage(model, 0.5))
+            expected = outputs(model)
+            for index, batch in enumerate(loader):
+                for turn in map(int, turns.split()[index]):
+                    accelerator.backward((critic if turn == 2 else model)(batch).sum())
+                    optimizers[turn].step()
+                    for each in optimizers:
+                        each.zero_grad()
+                if index in updates:
+                    expected = (expected + outputs(model)) / 2
+            with average.applied():
+                assert_close(outputs(model), expected)
+
+
 def stepped(model, steps, inputs, **options):
     accelerator = Accelerator(cpu=True)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))

@@ -17,6 +17,7 @@ from paceline._internal.core.torch_private.foreach import lerp_all
 from paceline._internal.core.torch_private.module import non_persistent_buffer_names
 from paceline._internal.loop.callbacks.registry import InternalCallback
 from paceline._internal.loop.coordinator import StepCoordinator
+from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.runtime import process
 from paceline._internal.strategies.parameter_list import ParameterList
 from paceline._internal.strategies.state.access import StateAccess
@@ -61,6 +62,7 @@ class WeightAverage(InternalCallback):
     """
 
     _decay: float
+    _overflows: tuple[object, ...] = ()  # Of the model's optimizers that have stepped since the last update.
 
     def __init__(
         self, model: nn.Module, decay: float, *, device: str | torch.device | None = None, buffers: bool = False
@@ -162,14 +164,36 @@ class WeightAverage(InternalCallback):
         self._refuse_if_applied("optimizer.step()")
         self._follow_model()
 
-    @torch.no_grad()
+    def after_optimizer_step(self) -> None:
+        """Of several optimizers, only the model's own count: a generator may step once to a critic's five times."""
+        assert self._loop is not None
+        own, optimizer = self._own_optimizers(), self._loop.latest_optimizer
+        if optimizer in own:
+            self._overflows += (optimizer.overflowed,)
+            if len(self._overflows) >= len(own):
+                self._count_step(self._overflows)
+
     def on_step_end(self, step: StepEvent) -> None:
-        """Update the average. Whether fp16 gradients have overflowed is read on the device, so nothing waits.
+        """Update the average, unless the step was only another model's.
 
         Args:
             step: The step that has ended.
         """
-        flags = [getattr(each, "on_device", each) for each in step._overflows]
+        if overflows := self._overflows if self._own_optimizers() else step._overflows:
+            self._count_step(overflows)
+
+    def _own_optimizers(self) -> list[AcceleratedOptimizer]:
+        """Empty if there is only one, or if none trains the model, as when the script updates it by hand."""
+        assert self._loop is not None
+        if len(optimizers := self._loop.prepared.optimizers) < 2:
+            return []
+        weights = {each.part.weight for each in self._entries.values()}
+        return [each for each in optimizers if not weights.isdisjoint(each.parameters())]
+
+    @torch.no_grad()
+    def _count_step(self, overflows: tuple[object, ...]) -> None:
+        """Whether fp16 gradients have overflowed is read on the device, so nothing waits."""
+        self._overflows, flags = (), [getattr(each, "on_device", each) for each in overflows]
         if any(each for each in flags if not isinstance(each, torch.Tensor)):
             return
         counts = [each for each in flags if isinstance(each, torch.Tensor)]
