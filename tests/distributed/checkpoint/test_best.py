@@ -58,6 +58,14 @@ def test_the_best_stay_beside_the_newest_also_after_a_restart(folder):
 
 
 @cases.on(1)
+def test_a_run_that_did_not_resume_is_told_of_its_rivals(folder):
+    save(job_in(folder, keep_best=1), 1)
+    with paceline_warnings() as warned:
+        assert best(save(job_in(folder, keep_best=1), 2, 3)) == 0
+    assert "in place of this run's best" in warned[0]
+
+
+@cases.on(1)
 def test_the_mode_is_a_setting_and_is_remembered(folder):
     with mock.patch.dict(os.environ, PACELINE_KEEP_BEST="1", PACELINE_BEST_MODE="max"):
         save(job_in(folder), 0.5, 0.9, 0.7, 0.6)

@@ -282,7 +282,9 @@ class CheckpointManager:
             self._warnings.once(
                 "not resumed",
                 f"{project.project_dir} has checkpoints of an earlier run, which this one has not loaded and will "
-                "delete as it saves its own. Call accelerator.resume() after prepare(), or use another project_dir.",
+                "delete as it saves its own. Call accelerator.resume() after prepare(), or use another project_dir."
+                + " Those with better metrics will stay in place of this run's best."
+                * bool(count),
             )
         best = partial(self._best.among, count=count, may_lack_files=project.save_on_each_node) if count else None
         return retention.folder(number), number, lambda: retention.prune(limit, best)
