@@ -7,6 +7,7 @@ import itertools
 import math
 import pickle
 import time
+from collections.abc import Mapping
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from paceline import Accelerator, FullyShardedDataParallelPlugin
 from paceline._internal.loop.metrics import clocks
+from paceline._internal.runtime.distributed import collectives
 from paceline.tracking import GeneralTracker
 from tests.support.harness import Cases, paceline_warnings
 from tests.support.host_waits import no_waiting_for
@@ -176,6 +178,39 @@ def test_other_loops():
         assert figures["samples_per_second"] * figures["step_seconds"] == pytest.approx(2)
 
 
+class Fields(Mapping):
+    def __init__(self, fields):
+        vars(self).update(fields)
+
+    def __getitem__(self, key):
+        return getattr(self, key)
+
+    def __iter__(self):
+        return iter(vars(self))
+
+    def __len__(self):
+        return len(vars(self))
+
+
+@cases.on(1)
+def test_unusual_batches_do_not_end_the_run():
+    ids = torch.ones(2, LENGTH, dtype=torch.long)
+    masks = ids.to_sparse(), torch.nested.nested_tensor([ids[0], ids[1, 1:]])
+    for batch in (Fields({"input_ids": ids}), *({"input_ids": ids, "attention_mask": each} for each in masks)):
+        run = Run(peak_flops=1e9)
+        run.loader = run.accelerator.prepare(DataLoader(range(6), 2, collate_fn=lambda _, batch=batch: batch))
+        figures = run.epoch().accelerator.throughput()
+        assert figures["tokens_per_second"] * figures["step_seconds"] == pytest.approx(ids.numel())
+
+
+@cases.on(1)
+def test_a_loop_that_takes_no_steps_does_not_keep_its_iterations():
+    run = Run(2)
+    for _ in range(300):
+        run.model(next(iter(run.loader)))
+    assert len(run.accelerator._throughput.meter._step.batches) < 300
+
+
 @cases.on(2, 3)
 def test_each_real_sample_and_token_counts_once():
     for options in ({}, {"global_batch_size": 8}, {"fsdp_plugin": FullyShardedDataParallelPlugin()}):
@@ -208,6 +243,21 @@ def assert_tells_loader_from_forward(slow_rank, **options):
 @cases.on(2)
 def test_a_slow_data_set_is_told_from_a_slow_forward_pass():
     assert_tells_loader_from_forward(1, has_buffer=True)
+
+
+@cases.on(2)
+def test_a_rank_that_waits_in_a_gather_is_not_taken_for_slow():
+    def forward():
+        is_slow = run.accelerator.process_index == 1
+        clock.passes(6 if is_slow else 1)
+        # By this clock, the fast rank spends the difference inside the call.
+        with mock.patch.object(collectives, "gather", lambda *_: clock.passes(0 if is_slow else 5)):
+            run.accelerator.gather(torch.ones(1))
+
+    with own_time() as clock, paceline_warnings() as warned:
+        run = Run(32, forward=forward)
+        assert run.epoch().accelerator.throughput()["slowest_rank"] == 1
+    assert not run.accelerator.is_main_process or warned[0].startswith("Rank 1 keeps the others waiting")
 
 
 @pytest.mark.slow

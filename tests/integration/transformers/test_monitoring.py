@@ -44,6 +44,7 @@ def test_reports_have_trainers_losses_steps_and_folder_and_change_nothing(folder
         trainer.add_callback(tracker := Tracker())
         trainers.assert_same(trainers.outcome(trainer), expected)
         build(folder, **arguments).train(str(folder / "checkpoint-3"))
+    assert list(tracker.logged) == [2, 4, 6]  # On every rank, or an `on_log` that communicates would hang.
     if trainer.is_world_process_zero():
         assert sum(line.startswith("step ") for line in screen.getvalue().splitlines()) == 5
         own = {entry["step"]: entry["loss"] for entry in expected["log"] if "loss" in entry}

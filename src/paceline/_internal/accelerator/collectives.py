@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader
@@ -21,10 +22,25 @@ from paceline._internal.loop.usage_warnings import calling_library
 from paceline._internal.runtime.distributed import collectives
 from paceline._internal.runtime.distributed.differentiable_gather import gather_with_grad
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _timed_as_wait(method: F) -> F:
+    """Otherwise a rank that waits here for a slow one would seem as slow itself."""
+
+    @functools.wraps(method)
+    def timed(self: Collectives, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._strategy.process.world.size == 1 or "_throughput" not in vars(self):
+            return method(self, *args, **kwargs)
+        return vars(self)["_throughput"].meter.time_collective(lambda: method(self, *args, **kwargs))
+
+    return cast(F, timed)
+
 
 class Collectives(AcceleratorBase):
     _trigger_is_set = False
 
+    @_timed_as_wait
     def gather(self, tensor: Any, *, with_grad: bool = False) -> Any:
         """Join every rank's tensors along the first dimension, which may differ in length. Repeats are kept.
 
@@ -41,6 +57,7 @@ class Collectives(AcceleratorBase):
         self._warn_of_padding("gather", current)
         return collectives.gather(self._strategy.process.world, tensor, _mark(current), not is_optional_padding)
 
+    @_timed_as_wait
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Join every rank's results for the current batch, without the repeats that pad an epoch's end.
 
@@ -96,6 +113,7 @@ class Collectives(AcceleratorBase):
         with torch.no_grad():
             return mean_over(loader, function, self._strategy.data_group)
 
+    @_timed_as_wait
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """Reduce each tensor over the ranks, and return the result on all of them.
 
@@ -107,6 +125,7 @@ class Collectives(AcceleratorBase):
         self._warn_of_padding("reduce", self._announce_collective())
         return collectives.reduce(self._strategy.process.world, tensor, reduction, scale)
 
+    @_timed_as_wait
     def broadcast(self, tensor: Any, from_process: int = 0) -> Any:
         """Overwrite each tensor, in place, with that of one rank.
 
@@ -117,6 +136,7 @@ class Collectives(AcceleratorBase):
         self._announce_collective()
         return collectives.broadcast(self._strategy.process.world, tensor, from_process)
 
+    @_timed_as_wait
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
         """Pad each tensor to the greatest length that any rank has.
 
@@ -143,6 +163,7 @@ class Collectives(AcceleratorBase):
         """Make the next `check_trigger` true on every rank, for instance to stop early together."""
         self._trigger_is_set = True
 
+    @_timed_as_wait
     def check_trigger(self) -> bool:
         """Whether any rank has called `set_trigger` since the last check. Every rank must call this."""
         self._announce_collective()

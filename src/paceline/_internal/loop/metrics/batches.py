@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -20,14 +20,19 @@ def tokens_of(batch: Any) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     if type(batch) is list or isinstance(batch, tuple):
         ids = batch[0] if batch else None
     elif isinstance(batch, Mapping):
-        ids, mask = batch.get("input_ids"), batch.get("attention_mask")
+        keys = set(batch)  # A script's own mapping may answer a missing key with any error.
+        ids, mask = (batch[key] if key in keys else None for key in ("input_ids", "attention_mask"))
     else:
         ids = batch
-    if not isinstance(ids, torch.Tensor) or ids.dtype not in _TOKEN_TYPES or ids.ndim < 2 or ids.is_nested:
+    if not _is_dense(ids) or ids.dtype not in _TOKEN_TYPES or ids.ndim < 2:
         return None, None
     if ids.ndim > 2 and not isinstance(batch, Mapping):
         return None, None
-    return ids, mask if isinstance(mask, torch.Tensor) and mask.shape == ids.shape else None
+    return ids, mask if _is_dense(mask) and mask.shape == ids.shape else None
+
+
+def _is_dense(value: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 def count_tokens(batch: Any, size: int, samples: int, reads_masks: bool) -> int | torch.Tensor | None:

@@ -30,13 +30,14 @@ from paceline._internal.loop.metrics.flops import NO_TERMS, FlopCounter, Terms, 
 
 # A longer list belongs to a loop that takes no steps. On a GPU each entry holds events.
 _MOST_INTERVALS = 20_000
+_MOST_ITERATIONS = 256  # Each keeps its loader and its random states alive.
 _RECENT_STEPS = 100
 _STEPS_ADDED_TOGETHER = 16  # Which is several times as fast as one by one, after a model has emptied the caches.
 
 
 @dataclass
 class Totals:
-    """Sums over the steps that were timed. `shared` is the time in backward passes and in FSDP's gathers."""
+    """Sums over the steps that were timed. `shared` is the time in backward passes and in collectives."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -65,12 +66,12 @@ class _Batches:
 
 
 class _Step:
-    __slots__ = ("batches", "end", "has_backward", "is_timed", "losses", "pauses", "shared", "start")
+    __slots__ = ("batches", "end", "fetches", "has_backward", "is_timed", "losses", "pauses", "shared", "start")
 
     def __init__(self, start: Stamp) -> None:
         self.start = start
         self.end: Stamp = None
-        self.is_timed, self.has_backward = True, False
+        self.is_timed, self.has_backward, self.fetches = True, False, 0
         self.batches: dict[LoaderIteration, _Batches] = {}
         self.pauses: list[Interval] = []
         self.shared: list[Interval] = []
@@ -121,6 +122,16 @@ class StepMeter(InternalCallback):
         if self._reads_values and loss.numel() == 1 and len(self._step.losses) < _MOST_INTERVALS:
             self._step.losses.append(local_tensor(loss.detach()).reshape(()).to(torch.float32, copy=True))
 
+    def time_collective(self, collective: Callable[[], Any]) -> Any:
+        """Run one of the script's. Those of an evaluation or a backward pass are part of another interval."""
+        current = active_iterations.latest_of(self._loop)
+        is_training = current is None or current.is_trained_on or current.loader.progress.is_trained
+        if not (is_training and self._has_stepped) or self._pause is not None or self._backward_began is not None:
+            return collective()
+        began, result = self._clock.now(), collective()
+        self._note_shared(began)
+        return result
+
     @untraced
     def before_iteration(self, loader: Any, origin: Origin) -> None:
         if self.flops is not None:
@@ -141,10 +152,11 @@ class StepMeter(InternalCallback):
         now, is_first = self._clock.now(), not step.batches
         if self._pause is not None:  # A callback has saved since the request.
             self._end_pause(began := now)
-        batches = step.batches.get(current) or step.batches.setdefault(current, _Batches(began, len(step.pauses)))
-        if len(batches.fetches) >= _MOST_INTERVALS:
+        step.fetches += 1
+        if step.fetches > _MOST_INTERVALS or len(step.batches) > _MOST_ITERATIONS:
             step.is_timed = False
             return
+        batches = step.batches.get(current) or step.batches.setdefault(current, _Batches(began, len(step.pauses)))
         is_waited_for = threading.get_ident() == self._thread
         batches.fetches.append((began if is_waited_for else now, now))
         samples = 0 if batch.is_padding else batch.samples

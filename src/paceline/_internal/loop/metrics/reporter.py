@@ -70,9 +70,7 @@ class Reporter(InternalCallback):
     def end_step(self, step: int) -> None:
         self._step = step
         if step % self._every == 0:
-            reading = self.throughput.read("reports")
-            if self._loop.strategy.process.world.rank == 0:
-                self._report(reading)
+            self._report(self.throughput.read("reports"))
 
     def before_save(self, place: str, may_wait: bool) -> None:
         if self in stall_listeners and self._last_save != self._step:
@@ -90,17 +88,22 @@ class Reporter(InternalCallback):
         if not losses and not reading.times:
             return  # The device has finished no step since the last report.
         known = {name: value for name, value in values.items() if value is not None}
-        print(f"step {self._step}: {_describe(known, len(ranks))}", file=sys.stderr, flush=True)
-        times = [reading.times.get(rank) for rank in range(len(ranks))]
+        if self._loop.strategy.process.world.rank == 0:
+            print(f"step {self._step}: {_describe(known, len(ranks))}", file=sys.stderr, flush=True)
+            self._record_report(reading, known)
+        # On every rank, as Trainer logs: a callback's `on_log` may communicate.
+        self.log({f"throughput/{name}": value for name, value in known.items()}, self._step)
+
+    def _record_report(self, reading: Reading, known: dict[str, Any]) -> None:
+        times = [reading.times.get(rank) for rank in range(len(reading.ranks))]
         by_rank = {
             f"{part}_ms": [each and float(f"{1000 * getattr(each, part):.4g}") for each in times]
             for part in ("data", "compute")
         }
-        self._record("report", **known, steps=ranks[0].steps, **by_rank)
+        self._record("report", **known, steps=reading.ranks[0].steps, **by_rank)
         for kind in sorted(reading.warnings.keys() - self._recorded_warnings):
             self._recorded_warnings.add(kind)
             self._record("warning", text=reading.warnings[kind])
-        self.log({f"throughput/{name}": value for name, value in known.items()}, self._step)
 
     def _record(self, kind: str, **fields: Any) -> None:
         folder = self.folder()
