@@ -33,7 +33,7 @@ def fake_group(rank: int, size: int) -> Iterator[None]:
     finally:
         dist.destroy_process_group()
         # DTensor would take an equal mesh of a later group for this one's. Newer versions cache in C++ too.
-        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()  # type: ignore[attr-defined, unused-ignore]
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()  # type: ignore[attr-defined, unused-ignore]
         getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
 
 
