@@ -138,7 +138,8 @@ def verify(access: StateAccess, model: nn.Module, saved: LeftOut, group: Group, 
     if strict:
         raise ModelMismatchError(
             f"{message} Before loading, give the model the same base weights, in the same dtype and quantisation, and "
-            "from the same seed if they are random. load_state(..., strict=False) loads in spite of the difference."
+            "from the same seed if they are random. In a loop of your own, load_state(..., strict=False) loads in "
+            "spite of the difference."
         )
     process.warn(f"{message} They stay as they are.")
 
