@@ -106,7 +106,10 @@ def test_micro_batches_count_as_the_loss_counts_them():
     def unreduced(logits, labels):
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
 
-    weights = torch.linspace(0.1, 2, 32)
+    def for_each_sample(logits, labels):
+        return [functional.cross_entropy(x, y) for x, y in zip(logits, labels, strict=True) if (y >= 0).any()]
+
+    weights, usual = torch.linspace(0.1, 2, 32), HandWritten().loss
     for loss in (
         lambda logits, labels: unreduced(logits, labels).sum(),
         lambda logits, labels: unreduced(logits, labels).sum() / 100,
@@ -115,6 +118,14 @@ def test_micro_batches_count_as_the_loss_counts_them():
         lambda logits, labels: unreduced(logits, labels).sum() / (labels >= 0).sum().clamp(min=1),
         lambda logits, labels: functional.cross_entropy(logits.transpose(1, 2), labels, weights) / 2,
         lambda logits, labels: unreduced(logits, labels).mean() + logits.square().mean(),
+        lambda logits, labels: torch.stack([usual(logits, labels), usual(logits / 2, labels)]).mean(),
+        lambda logits, labels: (unreduced(logits, labels) / (labels >= 0).sum()).sum(),
+        lambda logits, labels: unreduced(logits, labels).sum() / max(int((labels >= 0).sum()), 1),
+        lambda logits, labels: unreduced(logits, labels).sum() / max((labels >= 0).sum(), 1),
+        lambda logits, labels: usual(logits, labels) if (labels >= 0).any() else logits.sum() * 0,
+        lambda logits, labels: usual(logits, labels) if (labels >= 0).any() else torch.tensor(0.0),
+        lambda logits, labels: usual(logits, labels) + 0 * logits.sum(),
+        lambda logits, labels: torch.stack(for_each_sample(logits, labels) or [logits.sum() * 0]).mean(),
     ):
         model = HandWritten(2)
         model.loss = loss
@@ -125,6 +136,28 @@ def test_micro_batches_count_as_the_loss_counts_them():
         accelerator.backward(found)
         expected.backward()
         assert_gradients(model, plain, 1e-4)
+
+
+class Reducing(HandWritten):
+    def forward(self, input_ids, labels, reduction):
+        logits = super().forward(input_ids)["logits"]
+        return functional.cross_entropy(logits.transpose(1, 2), labels, reduction=reduction)
+
+
+@cases.on(2)
+def test_an_argument_may_choose_the_reduction():
+    _, model, plain = pair(Reducing(2))
+    for reduction in ("mean", "sum"):
+        torch.testing.assert_close(*(each(**batches()[0], reduction=reduction) for each in (model, plain)))
+
+
+@cases.on(2)
+def test_the_first_step_under_autocast_reaches_every_weight():
+    accelerator, model, _ = pair(HandWritten(2))
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = loss_of(model, batches()[0])
+    accelerator.backward(loss)
+    assert not [name for name, each in model.named_parameters() if each.numel() and each.grad is None]
 
 
 @cases.on(2)
@@ -221,8 +254,12 @@ def test_models_that_cannot_be_cut_are_refused_on_every_rank():
 
     keeper, loose = HandWritten(), nn.Parameter(torch.ones(()))
     keeper.blocks[0].register_forward_hook(lambda block, _, output: setattr(block, "aux_loss", output.mean()))
-    usual = HandWritten().loss
+    usual, time_first = HandWritten().loss, HandWritten()
+    time_first.blocks[0].register_forward_hook(lambda _, __, output: output.cumsum(0))
     for model, message in (
+        (time_first, "depends on the other rows"),
+        (with_loss(lambda x, _: x[..., 0].sigmoid().sum() / (x.sigmoid().sum() + 1e3)), "neither a sum"),
+        (with_loss(lambda logits, labels: usual(logits, labels) + 1e-8 * logits.square().sum()), "neither a sum"),
         (SkipConnection(), "depends on blocks.0"),
         (WeightForEveryBlock(), "depends on norm.weight.*shared_modules"),
         (keeper, "keeps aux_loss"),

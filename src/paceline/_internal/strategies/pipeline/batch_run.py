@@ -29,6 +29,9 @@ class Result:
         tensors: Those in it, if they are wanted.
         loss_at: The loss's place among them.
         counts: What each term of the loss is a mean over. Without any, it is no linear function of means.
+        is_guess: No mean was seen, so the count is that of the labels or samples.
+        addends: As `LossTerms` has them.
+        hidden: The first tensor of the last block's result, if it is wanted.
     """
 
     structure: Any
@@ -36,6 +39,9 @@ class Result:
     loss_at: int | None = None
     loss: Any = None
     counts: list[torch.Tensor] = field(default_factory=list)
+    is_guess: bool = False
+    addends: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    hidden: torch.Tensor | None = None
 
 
 @dataclass
@@ -46,6 +52,7 @@ class BatchRun:
         runs_fillers: The schedule may have more micro-batches than the batch. Those compute too, with a weight of zero,
             if other ranks count on this one's collectives.
         is_sum: The micro-batches' losses add up. Otherwise they are means.
+        counts_terms: The model takes a mean for each sample, and those count equally.
         loss_scale: fp16's, if any.
         divisor: Stands in for the batch's total count, which is known only at the end. Default: a rough guess.
     """
@@ -59,6 +66,8 @@ class BatchRun:
     runs_fillers: bool
     keeps_outputs: bool
     is_sum: bool = False
+    counts_terms: bool = False
+    keeps_hidden: bool = False
     seed: int | None = None
     loss_scale: torch.Tensor | float = 1.0
     divisor: Any = None
@@ -100,10 +109,15 @@ class BatchRun:
             return [] if loss is None else [loss * 0]
         result = Result(outline(call.output), [each.detach() for each in tensors if self.keeps_outputs])
         self.results.append(result)
+        if self.keeps_hidden:
+            result.hidden = next(filter(torch.is_floating_point, leaves_of(call.last_result, torch.Tensor)), None)
         if loss is None or call.terms is None:
             return []
         result.loss_at = next(at for at, each in enumerate(tensors) if each is loss)
         means = [Mean(1, 1 / len(self.batches))] if self.is_sum else call.terms.means_in(loss)
+        result.is_guess, result.addends = bool(means and means[0].is_guess), call.terms.addends
+        if self.counts_terms and means and not self.is_sum:
+            means = [Mean(len(means), len(means))]
         loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
         result.loss = loss.detach()
         result.counts = [_on_device(each.count, loss) for each in means or ()]
@@ -112,6 +126,14 @@ class BatchRun:
         weight = _on_device(first.count, loss) / self.divisor
         return [loss * (weight * self.loss_scale)] if self.shape.trains else []
 
+    def counts(self) -> torch.Tensor:
+        """For each micro-batch. One that has a loss of zero where others have a mean had nothing to average."""
+        results = self.results
+        counts = [each.counts[0] if each.counts else torch.ones_like(each.loss) for each in results]
+        if not all(each.is_guess for each in results):
+            counts = [n * (each.loss != 0) if each.is_guess else n for n, each in zip(counts, results, strict=True)]
+        return torch.stack(counts)
+
     def loss_and_factor(self) -> torch.Tensor:
         """On the last stage: the batch's loss, and what turns the stages' gradients into that loss's."""
         results = self.results
@@ -119,7 +141,7 @@ class BatchRun:
         if len(results) > 1 and not all(each.counts for each in results):
             raise UnsupportedError(NOT_A_MEAN)
         require_proportional([each.counts for each in results])
-        counts = torch.stack([each.counts[0] if each.counts else torch.ones_like(each.loss) for each in results])
+        counts = self.counts()
         total = torch.ones_like(losses[0]) if self.is_sum else counts.sum()
         # A mean over nothing is NaN. If the whole batch is empty, its loss is what the model says for that.
         loss = torch.where(total > 0, torch.where(counts > 0, losses * (counts / total), 0).sum(), losses[0])

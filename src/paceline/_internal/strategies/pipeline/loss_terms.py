@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ from paceline._internal.core.torch_private.pytree import tree_leaves
 from paceline._internal.strategies.pipeline.microbatches import Batch
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
+_PRODUCTS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__")
+_ADDITIONS = ("add", "add_", "__add__", "__iadd__", "sub", "sub_", "__sub__", "__isub__")
+_READS = ("item", "__int__", "__float__", "__bool__")
 _FLOORS = ("clamp", "clamp_min", "clip", "maximum")
 _NONLINEAR = ("sqrt", "rsqrt", "log", "log10", "log1p", "exp", "pow", "__pow__", "square")
 NOT_A_MEAN = (
@@ -30,13 +33,18 @@ class Mean:
 
     count: Any
     usual: Any
+    is_guess: bool = False
 
 
 _SUM, _OTHER = Mean(None, None), Mean(None, None)
 
 
 class LossTerms(TorchFunctionMode):
-    """Watches the end of a forward pass, and notes which means and sums each scalar is made of. It reads no value."""
+    """Watches the end of a forward pass, and notes which means and sums each scalar is made of. It reads no value.
+
+    Attributes:
+        addends: The two sides of each addition of such scalars.
+    """
 
     def __init__(self, batch: Batch, shifts_labels: bool) -> None:
         super().__init__()
@@ -45,16 +53,22 @@ class LossTerms(TorchFunctionMode):
         # Keyed by `id`. The tensors are held, so that no other takes theirs.
         self._terms: dict[int, tuple[torch.Tensor, list[Mean]]] = {}
         self._before_floor: dict[int, torch.Tensor] = {}
+        self._has_read_a_count = False
+        self.addends: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         terms = None
-        if name in _DIVISIONS and len(args) == 2 and self._terms_of(args[0]) == [_SUM] and self._is_count(args[1]):
+        if name in _DIVISIONS and len(args) == 2 and self._makes_a_mean(*args):
             divisor = args[1]
-            terms = [Mean(self._before_floor.get(id(divisor), divisor), divisor + (divisor < 1))]
+            terms = [Mean(self._count_behind(*args), divisor + (divisor < 1))]
             args = args[0], divisor + (divisor == 0)  # A micro-batch may be empty where the batch is not.
+        elif name in _ADDITIONS and len(args) == 2 and all(self._terms_of(each) and not each.ndim for each in args):
+            self.addends.append((args[0].detach().clone(), args[1].detach().clone()))
+        elif name in _READS and self._terms_of(args[0]) == [_SUM] and not args[0].requires_grad:
+            self._has_read_a_count = True
         result = function(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.ndim == 0 and args:
+        if isinstance(result, torch.Tensor) and args and (terms or not result.ndim or self._collects(result, args)):
             self._terms[id(result)] = result, terms or self._derive(name, args, kwargs)
             if name in _FLOORS and isinstance(args[0], torch.Tensor):
                 self._before_floor[id(result)] = args[0]
@@ -71,10 +85,28 @@ class LossTerms(TorchFunctionMode):
         terms, rows = self._terms_of(loss), self._batch.rows
         if means := [each for each in terms if each is not _SUM]:
             return None if _OTHER in terms else means
-        return [mean_over_labels(self._batch, self._shifts_labels) or Mean(rows, rows)]  # A fused kernel has made it.
+        # A fused kernel has made it, or the model has returned zero for want of labels.
+        return [replace(mean_over_labels(self._batch, self._shifts_labels) or Mean(rows, rows), is_guess=True)]
 
     def _terms_of(self, value: Any) -> list[Mean]:
         return self._terms.get(id(value), (None, []))[1]
+
+    def _collects(self, result: torch.Tensor, args: Any) -> bool:
+        """Whether the result holds terms, as `torch.stack(losses)` does."""
+        known = [each for each in tree_leaves(args) if self._terms_of(each)]
+        return bool(known) and result.numel() <= sum(each.numel() for each in known)
+
+    def _makes_a_mean(self, dividend: Any, divisor: Any) -> bool:
+        """The sum comes first, or it is yet to come, as in `(losses / mask.sum()).sum()`."""
+        if not isinstance(dividend, torch.Tensor) or not self._is_count(divisor):
+            return False
+        terms = self._terms_of(dividend)
+        return (self._terms_of(divisor) if dividend.ndim and not terms else terms) == [_SUM]
+
+    def _count_behind(self, total: torch.Tensor, divisor: Any) -> Any:
+        if self._has_read_a_count and not isinstance(divisor, torch.Tensor) and divisor == 1:
+            return total.detach().any()  # Python's `max(count, 1)` cannot be watched.
+        return self._before_floor.get(id(divisor), divisor)
 
     def _is_count(self, value: Any) -> bool:
         is_scalar = value.ndim == 0 and not value.requires_grad if isinstance(value, torch.Tensor) else True
@@ -84,6 +116,10 @@ class LossTerms(TorchFunctionMode):
         inherited = list(dict.fromkeys(term for leaf in tree_leaves(args) for term in self._terms_of(leaf)))
         first, reduction = args[0], kwargs.get("reduction", name)
         if name in _NONLINEAR and any(each is not _SUM for each in inherited):
+            return [_OTHER]
+        if name in _PRODUCTS and any(isinstance(each, (int, float)) and each == 0 for each in args):
+            return []
+        if name in _PRODUCTS + _DIVISIONS and sum(bool(self._terms_of(a)) and a.requires_grad for a in args) > 1:
             return [_OTHER]
         if inherited or not isinstance(first, torch.Tensor):
             return inherited

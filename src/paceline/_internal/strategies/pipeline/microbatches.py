@@ -52,7 +52,9 @@ class Batch:
                 return leaf.dtype, leaf.ndim
             return leaf if leaf is None or isinstance(leaf, bool) else type(leaf)
 
-        return repr((list(self.kwargs), list(map(describe, leaves_of((self.args, self.kwargs), object)))))
+        # A word such as reduction="sum" may change what the loss is. Longer texts are data.
+        words = [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, str) and each.isidentifier()]
+        return repr((list(self.kwargs), words, list(map(describe, leaves_of((self.args, self.kwargs), object)))))
 
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(tuple(each.shape) for each in self.tensors)
@@ -62,6 +64,13 @@ class Batch:
         count = min(count, self.rows)
         sizes = [self.rows // count + (index < self.rows % count) for index in range(count)]
         return [self.take(slice(end - size, end)) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+    def two_samples(self) -> list[int]:
+        """The first and the last, of those that have labels if any do."""
+        labels, rows = self.kwargs.get("labels"), []
+        if isinstance(labels, torch.Tensor) and labels.shape[:1] == (self.rows,) and labels.is_signed():
+            rows = (labels != -100).reshape(self.rows, -1).any(1).nonzero().flatten().tolist()
+        return [rows[0], rows[-1]] if len(rows) > 1 else [0, -1]
 
     def take(self, rows: slice | Sequence[int]) -> Batch:
         def cut(leaf: Any) -> Any:

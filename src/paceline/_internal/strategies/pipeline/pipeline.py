@@ -19,7 +19,7 @@ from paceline._internal.runtime import rng
 from paceline._internal.runtime.distributed.group import Group, describe_by_rank
 from paceline._internal.strategies.fsdp.expert_dispatch import spread_experts
 from paceline._internal.strategies.parallelism_config import TorchPipelineParallelConfig
-from paceline._internal.strategies.pipeline import outputs
+from paceline._internal.strategies.pipeline import outputs, probe
 from paceline._internal.strategies.pipeline.batch_run import BatchRun
 from paceline._internal.strategies.pipeline.gradients import Held, StageGradients
 from paceline._internal.strategies.pipeline.local_part import LocalPart
@@ -61,12 +61,14 @@ class _Kind:
         traces: By the shapes of a micro-batch's tensors.
         batch_dims: For each tensor of the output, the dimension along which micro-batches are joined, if any.
         is_sum: Whether the loss adds up over samples. None if it is neither a sum nor a mean.
+        counts_terms: As `BatchRun` has it.
     """
 
     first: Trace
     traces: dict[object, Trace] = field(default_factory=dict)
     batch_dims: list[int | None] | None = None
     is_sum: bool | None = False
+    counts_terms: bool = False
 
 
 class Pipeline:
@@ -173,22 +175,30 @@ class Pipeline:
 
     def _probe(self, kind: _Kind, batch: Batch, autocast: Autocast) -> None:
         """Run two samples together and apart, to see how the model's results for micro-batches fit together."""
-        batches = [batch.take(rows) for rows in ([0, -1], [0], [-1])]
+        first, last = batch.two_samples()
+        batches = [batch.take(rows) for rows in ([first, last], [first], [last])]
         with torch.no_grad(), _evaluating(self.part.model), rng.preserved(self.part.device):
             plain = _Kind(self._tracer.trace(batches[0], autocast))
             plain.traces[batches[0].shapes()] = plain.first
             plain.traces[batches[1].shapes()] = self._tracer.trace_like(plain.first, batches[1], autocast)
             run = self._start(plain, batches, len(batches), autocast, False, False)
+            run.keeps_hidden = True
             self._step(run)
+            torch.clear_autocast_cache()  # It may hold copies of weights that were made without gradients.
         found = None
         if run.results:
             pair, single, _ = (outputs.leaves_of(each.structure, TensorSpec) for each in run.results)
             is_coarse = autocast is not None or any(each.dtype.itemsize < 4 for each in _specs(plain.first))
             is_sum: bool | None = kind.first.looks_like_a_sum
             if plain.first.has_loss and not plain.first.draws:
-                is_sum = _judge_loss(run, bool(is_sum), 0.05 if is_coarse else 0.002)
-            found = [_doubled_dim(*specs) for specs in zip(pair, single, strict=True)], is_sum
-        kind.batch_dims, kind.is_sum = self._stages.broadcast_object(found, self._stages.size - 1) or ([], None)
+                is_sum = probe.judge_loss(run, plain.first.looks_like_a_sum, 0.05 if is_coarse else 0.002)
+            if plain.first.draws or not probe.mixes_samples(run, 0.2 if is_coarse else 0.02):
+                dims = [probe.doubled_dim(a.shape, b.shape) for a, b in zip(pair, single, strict=True)]
+                found = dims, is_sum, probe.has_a_mean_for_each_sample(run)
+        found = self._stages.broadcast_object(found, self._stages.size - 1)
+        if found is None:
+            raise UnsupportedError(probe.MIXES_SAMPLES)
+        kind.batch_dims, kind.is_sum, kind.counts_terms = found
 
     def _start(
         self, kind: _Kind, batches: Sequence[Batch], count: int, autocast: Autocast, trains: bool, keeps_outputs: bool
@@ -197,9 +207,9 @@ class Pipeline:
         links = tuple(Link.for_all([each.received[stage] for each in traces]) for stage in range(stages))
         shape = Shape(links, scheduled_count(count, stages, self._stages.size), trains)
         needs_all = self._replicas.size > 1
-        return BatchRun(
-            self.part, self._runner, batches, traces, shape, autocast, needs_all, keeps_outputs, bool(kind.is_sum)
-        )
+        run = BatchRun(self.part, self._runner, batches, traces, shape, autocast, needs_all, keeps_outputs)
+        run.is_sum, run.counts_terms = bool(kind.is_sum), kind.counts_terms
+        return run
 
     def _step(self, run: BatchRun) -> None:
         trains = run.shape.trains
@@ -282,26 +292,6 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _doubled_dim(pair: TensorSpec, single: TensorSpec) -> int | None:
-    changed = [dim for dim, (a, b) in enumerate(zip(pair.shape, single.shape, strict=False)) if a != b]
-    is_batched = len(pair.shape) == len(single.shape) and len(changed) == 1
-    return changed[0] if is_batched and pair.shape[changed[0]] == 2 * single.shape[changed[0]] else None
-
-
-def _judge_loss(run: BatchRun, guess: bool, tolerance: float) -> bool | None:
-    """Whether the loss of two samples is the sum of theirs, or their mean, or neither."""
-    together, *apart = (float(each.loss) for each in run.results)
-    counts = [float(each.counts[0]) if each.counts else 1.0 for each in run.results[1:]]
-    if not math.isfinite(together) or not sum(counts):
-        return guess
-    mean = sum(loss * count for loss, count in zip(apart, counts, strict=True) if count) / sum(counts)
-    fits = {
-        is_sum: math.isclose(together, value, rel_tol=tolerance)
-        for is_sum, value in ((True, sum(apart)), (False, mean))
-    }
-    return guess if fits[guess] else not guess if fits[not guess] else None
 
 
 def _joined(run: BatchRun, batch_dims: list[int | None]) -> list[torch.Tensor | None]:

@@ -47,6 +47,7 @@ class StageCall:
         receive: Takes the first block's flattened arguments, and gives the tensors for some of their places.
         seed: If given, dropout depends on it and on the block, and not on where the model is cut.
         arguments: The flattened arguments of each stage's first block that the call has reached.
+        last_result: What the model's last block has returned.
     """
 
     batch: Batch
@@ -56,6 +57,7 @@ class StageCall:
     seed: int | None = None
     learns: bool = False
     arguments: dict[int, list[Any]] = field(default_factory=dict)
+    last_result: Any = None
     output: Any = None
     terms: LossTerms | None = None
 
@@ -153,6 +155,7 @@ class StageRunner:
         if call.learns:
             call.results[index] = outline(result, leaves)
         if self._next == len(self._names):
+            call.last_result = result
             call.terms = self._stack.enter_context(LossTerms(call.batch, self.shifts_labels))
         return result
 
