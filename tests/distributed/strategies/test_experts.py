@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import paceline
 from paceline import Accelerator, FullyShardedDataParallelPlugin, init_empty_weights
 from paceline.utils import gather_object
-from tests.support.experts import HandWritten, mixture, spread
+from tests.support.experts import HandWritten, StackedExperts, mixture, spread
 from tests.support.harness import Cases, paceline_warnings
 from tests.support.sharding import (
     MAX_NORM,
@@ -295,6 +295,27 @@ def test_weights_on_the_meta_device(folder):
     accelerator.load_state(folder)
     train(accelerator, model, *rest)
     assert_weights(accelerator, model, plain_training(mixture(), samples(2 * STEP), STEP)["weights"])
+
+
+@cases.on(2)
+def test_experts_that_need_all_of_a_tokens_choices_are_refused():
+    class Normalising(StackedExperts):
+        def forward(self, tokens, weights, indices):
+            return super().forward(tokens, weights / weights.sum(-1, keepdim=True), indices)
+
+    class FixedTopK(StackedExperts):
+        def forward(self, tokens, weights, indices):
+            flat, owners = tokens.flatten(0, 1), torch.arange(indices.numel()) // 2
+            results = super().forward(flat[owners], weights.reshape(-1, 1), indices.reshape(-1, 1))
+            return torch.zeros_like(flat).index_add(0, owners, results).view_as(tokens)
+
+    for kind, count in [(Normalising, 4), (FixedTopK, 4), (Normalising, 2), (FixedTopK, 2)]:
+        model = HandWritten(count=count)
+        model.blocks[0].experts = kind(count)
+        _, model, _, loader = prepared(spread(plan=HandWritten.PLAN), model, samples(STEP))
+        with pytest.raises(paceline.PacelineError, match="do not add up"):
+            model(**next(iter(loader)))
+    assert_follows_plain(spread(plan=HandWritten.PLAN), HandWritten(count=2), steps=1)
 
 
 @cases.on(2)

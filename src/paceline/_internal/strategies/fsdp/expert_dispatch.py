@@ -91,6 +91,7 @@ class DispatchingForward(ForwardWrapper):
         super().__init__(function)
         self._module, self._experts, self._group, self._tensor_parallel = module, experts, group, tensor_parallel
         self._held = experts.count // group.size
+        self._is_checked = any(type(each).__module__.startswith("transformers.models.") for each in module.modules())
         self._run = torch.compiler.disable(self._dispatch)  # The sizes of its tensors depend on the data.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +102,7 @@ class DispatchingForward(ForwardWrapper):
         keys = self._roles(given)
         tokens, choices, weights = (given[key] for key in keys)
         batch_shape = tokens.shape[:-1]
-        choice_shape = (1,) * (choices.ndim - len(batch_shape))
+        choice_shape = (-1,) * (choices.ndim - len(batch_shape))
         top_k = choices.shape[-1] if choice_shape else 1
 
         def compute(rows: Tensor, indices: Tensor, factors: Tensor) -> Tensor:
@@ -118,6 +119,9 @@ class DispatchingForward(ForwardWrapper):
                 )
             return output.reshape(len(rows), -1)
 
+        if not self._is_checked and top_k > 1:
+            self._check_single_choices(compute, tokens, choices, weights)
+            self._is_checked = True
         flat = [tokens.reshape(-1, tokens.shape[-1]), choices.reshape(-1, top_k), weights.reshape(-1, top_k)]
         mesh = self._tensor_parallel
         if mesh is not None:  # Its ranks have the same tokens, so each sends a share of them.
@@ -155,6 +159,36 @@ class DispatchingForward(ForwardWrapper):
             returned.register_hook(_returning[self._module])
         in_order = returned.new_zeros(len(wanted), returned.shape[1]).index_put_((order,), returned)
         return in_order.view(*choices.shape, returned.shape[1])
+
+    @torch.no_grad()
+    def _check_single_choices(
+        self, compute: Callable[..., Tensor], tokens: Tensor, choices: Tensor, weights: Tensor
+    ) -> None:
+        """Each choice arrives as a row of its own, so those rows must add up to what the usual call gives."""
+        rows, top_k, generator = 6, choices.shape[-1], torch.Generator().manual_seed(0)
+        probe = torch.randn(rows, tokens.shape[-1], generator=generator, device="cpu").to(tokens)
+        indices = ((torch.arange(rows)[:, None] + torch.arange(top_k)) % self._held).to(choices)
+        factors = (0.1 + torch.rand(rows, top_k, generator=generator, device="cpu")).to(weights)
+        factors[:, : -self._held] = 0  # A router never gives a token one expert twice.
+        with contextlib.ExitStack() as undo:
+            for module in self._module.modules():
+                undo.callback(setattr, module, "training", module.training)
+                module.training = False
+            for buffer in self._module.buffers():
+                undo.callback(buffer.data.copy_, buffer.clone())
+            usual = compute(probe.clone(), indices, factors.clone()).float()
+            try:
+                single = compute(probe.repeat_interleave(top_k, 0), indices.flatten(), factors.flatten()).float()
+                agrees = (single.view(rows, top_k, -1).sum(1) - usual).norm() <= 0.05 * usual.norm()
+                differs = ~agrees & usual.isfinite().all()
+            except (RuntimeError, IndexError, ValueError, AssertionError):
+                differs = torch.ones((), device=usual.device)
+        if self._group.all_reduce(differs.float()):
+            raise UnsupportedError(
+                f"Under ep_size, {self._experts.name} gets each of a token's {top_k} choices as a row with one index, "
+                "and those rows do not add up to its usual result. Take top_k from the shape of the indices, and "
+                "normalise the router's weights before the call."
+            )
 
     def _roles(self, given: dict[int | str, Any]) -> tuple[int | str, int | str, int | str]:
         """Which arguments are the tokens, the indices and the weights."""
