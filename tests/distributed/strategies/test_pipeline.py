@@ -125,7 +125,7 @@ def test_micro_batches_count_as_the_loss_counts_them():
         lambda logits, labels: usual(logits, labels) if (labels >= 0).any() else logits.sum() * 0,
         lambda logits, labels: usual(logits, labels) if (labels >= 0).any() else torch.tensor(0.0),
         lambda logits, labels: usual(logits, labels) + 0 * logits.sum(),
-        lambda logits, labels: torch.stack(for_each_sample(logits, labels) or [logits.sum() * 0]).mean(),
+        lambda logits, y: torch.stack(found).mean() if (found := for_each_sample(logits, y)) else logits.sum() * 0,
     ):
         model = HandWritten(2)
         model.loss = loss

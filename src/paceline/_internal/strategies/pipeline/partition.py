@@ -161,7 +161,9 @@ def _sides(modules: dict[str, nn.Module], root: str) -> Iterator[tuple[str, set[
     for step in root.split(".") if root else ():
         module = modules[path]
         ancestors.insert(0, module)
-        mentions = next((found for each in ancestors if step in (found := _mentions(type(each)))), [])
+        # A subclass may leave the work to `super().forward`.
+        kinds = (kind for each in ancestors for kind in type(each).__mro__ if issubclass(kind, nn.Module))
+        mentions = next((found for kind in kinds if step in (found := _mentions(kind))), [])
         at = max((index for index, name in enumerate(mentions) if name == step), default=0)
         children = list(submodule_table(module))
         for name in (*children, *parameter_table(module), *buffer_table(module)):
