@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from paceline._internal.core.torch_private.pytree import tree_leaves
 from paceline._internal.strategies.pipeline.microbatches import Batch
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
+_REFLECTED_DIVISIONS = ("__rdiv__", "__rtruediv__")
 _PRODUCTS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__")
 _ADDITIONS = ("add", "add_", "__add__", "__iadd__", "sub", "sub_", "__sub__", "__isub__")
 _READS = ("item", "__int__", "__float__", "__bool__")
@@ -53,24 +55,29 @@ class LossTerms(TorchFunctionMode):
         # Keyed by `id`. The tensors are held, so that no other takes theirs.
         self._terms: dict[int, tuple[torch.Tensor, list[Mean]]] = {}
         self._before_floor: dict[int, torch.Tensor] = {}
-        self._has_read_a_count = False
+        self._inverted: dict[int, torch.Tensor] = {}
+        self._read_counts: list[float] = []
         self.addends: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         terms = None
+        if name in ("mul", "__mul__") and len(args) == 2 and (quotient := self._as_division(*args)):
+            function, name, args = torch.div, "div", quotient
         if name in _DIVISIONS and len(args) == 2 and self._makes_a_mean(*args):
             divisor = args[1]
             terms = [Mean(self._count_behind(*args), divisor + (divisor < 1))]
             args = args[0], divisor + (divisor == 0)  # A micro-batch may be empty where the batch is not.
         elif name in _ADDITIONS and len(args) == 2 and all(self._terms_of(each) and not each.ndim for each in args):
             self.addends.append((args[0].detach().clone(), args[1].detach().clone()))
-        elif name in _READS and self._terms_of(args[0]) == [_SUM] and not args[0].requires_grad:
-            self._has_read_a_count = True
         result = function(*args, **kwargs)
+        if name in _READS and self._terms_of(args[0]) == [_SUM] and not args[0].requires_grad:
+            self._read_counts.append(result)
         if isinstance(result, torch.Tensor) and args and (terms or not result.ndim or self._collects(result, args)):
             self._terms[id(result)] = result, terms or self._derive(name, args, kwargs)
-            if name in _FLOORS and isinstance(args[0], torch.Tensor):
+            if name == "reciprocal" or (name in _REFLECTED_DIVISIONS and args[1] == 1):
+                self._inverted[id(result)] = args[0]
+            elif name in _FLOORS and isinstance(args[0], torch.Tensor):
                 self._before_floor[id(result)] = args[0]
             elif name in ("to", "float") and id(args[0]) in self._before_floor:
                 self._before_floor[id(result)] = self._before_floor[id(args[0])]
@@ -104,9 +111,19 @@ class LossTerms(TorchFunctionMode):
         return (self._terms_of(divisor) if dividend.ndim and not terms else terms) == [_SUM]
 
     def _count_behind(self, total: torch.Tensor, divisor: Any) -> Any:
-        if self._has_read_a_count and not isinstance(divisor, torch.Tensor) and divisor == 1:
+        if self._read_counts and not isinstance(divisor, torch.Tensor) and divisor == 1:
             return total.detach().any()  # Python's `max(count, 1)` cannot be watched.
         return self._before_floor.get(id(divisor), divisor)
+
+    def _as_division(self, first: Any, second: Any) -> tuple[Any, Any] | None:
+        """The dividend and the count, if this product is a mean that is written `losses * (1 / count)`."""
+        pairs = ((one, self._inverted.get(id(other))) for one, other in ((first, second), (second, first)))
+        return next((pair for pair in pairs if pair[1] is not None and self._makes_a_mean(*pair)), None)
+
+    def _comes_from_a_sum(self, factor: Any) -> bool:
+        if isinstance(factor, float):
+            return factor != 1 and any(math.isclose(factor * count, 1) for count in self._read_counts)
+        return self._terms_of(factor) == [_SUM]
 
     def _is_count(self, value: Any) -> bool:
         is_scalar = value.ndim == 0 and not value.requires_grad if isinstance(value, torch.Tensor) else True
@@ -121,6 +138,8 @@ class LossTerms(TorchFunctionMode):
             return []
         if name in _PRODUCTS + _DIVISIONS and sum(bool(self._terms_of(a)) and a.requires_grad for a in args) > 1:
             return [_OTHER]
+        if name in _PRODUCTS and inherited == [_SUM] and all(map(self._comes_from_a_sum, args)):
+            return [_OTHER]  # As in `total * (2 / count)`, which would pass for a sum.
         if inherited or not isinstance(first, torch.Tensor):
             return inherited
         if reduction == "mean" and name in ("cross_entropy", "nll_loss"):

@@ -42,6 +42,8 @@ def judge_loss(run: BatchRun, guess: bool, tolerance: float) -> bool | None:
     """Whether the loss of two samples is the sum of theirs, or their mean, or neither."""
     together, *apart = (float(each.loss) for each in run.results)
     counts = [1.0, 1.0] if has_a_mean_for_each_sample(run) else run.counts()[1:].tolist()
+    if not all(each.counts for each in run.results) and not all(each and math.isfinite(each) for each in apart):
+        return None  # Beside an empty sample, any loss would pass for a sum.
     if not math.isfinite(together) or not sum(counts):
         return guess
     if _adds_a_sum_to_a_mean(run, tolerance):
