@@ -154,8 +154,11 @@ def test_deepspeed_resumes_and_runs_pickled_code_only_on_request(folder):
     other.accelerator.wait_for_everyone()
     other.accelerator.load_state(folder / "run", load_kwargs={"weights_only": False})
     assert (folder / "ran").exists()
-    with pytest.raises(CheckpointError, match="saved with DeepSpeed"):
+    with pytest.raises(CheckpointError, match=r"model_states\.pt.*weights_only"):
         Job().accelerator.load_state(folder / "run")
+    plain = Job(1)
+    plain.accelerator.load_state(folder / "run", load_kwargs={"weights_only": False})
+    assert_same(plain.weights(), job.weights())
 
 
 @cases.on(2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from paceline._internal.checkpoint.errors import CheckpointError
-from paceline._internal.checkpoint.serialization import load_pickled
+from paceline._internal.checkpoint.serialization import load_pickled, refusal
 from paceline._internal.core.torch_private.dtensor import is_dtensor, local_slices, local_tensor
 from paceline._internal.strategies.state.elsewhere import is_elsewhere
 from paceline._internal.strategies.state.saved import Address, Destination, SavedState, map_tensors
@@ -232,7 +233,10 @@ class ZeroFiles:
         if not (self._folder / name).exists():
             raise self._refusal(f"this process does not see its {name}. Copy all nodes' files into one folder")
         with torch.serialization.safe_globals(_STAND_INS):  # type: ignore[arg-type]
-            return load_pickled(self._folder / name, **{**self._options, "map_location": "cpu", "mmap": True})
+            try:
+                return load_pickled(self._folder / name, **{**self._options, "map_location": "cpu", "mmap": True})
+            except pickle.UnpicklingError as error:
+                raise refusal(error, f"{self.source}/{name}") or error from None
 
     def _refusal(self, reason: str) -> CheckpointError:
         return CheckpointError(
