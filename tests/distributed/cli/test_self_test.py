@@ -18,7 +18,7 @@ from paceline._internal.core.config_file import write_config
 from tests.support.harness import SAFE_ENVIRONMENT, free_port, kill_tree, paceline
 from tests.support.launching import PACELINE
 
-pytestmark = pytest.mark.usefixtures("own_home")
+pytestmark = [pytest.mark.usefixtures("own_home"), pytest.mark.slow]
 
 
 def with_faults(folder, code):

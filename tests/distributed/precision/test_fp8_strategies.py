@@ -19,6 +19,7 @@ from tests.support.llama import CONVERTED, assert_follows_bf16, fp8_layers, llam
 from tests.support.traffic import gradients_and_traffic, traffic_of
 
 cases = Cases(__file__)
+pytestmark = pytest.mark.slow
 
 
 def sharded(**arguments):

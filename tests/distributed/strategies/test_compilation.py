@@ -25,6 +25,7 @@ from tests.support.harness import Cases, paceline_warnings
 from tests.support.llama import llama, tokens
 
 cases = Cases(__file__)
+pytestmark = pytest.mark.slow
 
 
 @cases.on(2)

@@ -15,7 +15,7 @@ from tests.integration.examples.support import EXAMPLES, on_main, run_script, wr
 from tests.support.harness import Cases, run
 from tests.support.launching import plan
 
-pytestmark = pytest.mark.usefixtures("own_home")
+pytestmark = [pytest.mark.usefixtures("own_home"), pytest.mark.slow]
 cases = Cases(__file__, env={"TQDM_DISABLE": "1"}, timeout=600)
 CONFIGS = EXAMPLES / "configs"
 # The strategy, the precision and the sizes of the mesh.
