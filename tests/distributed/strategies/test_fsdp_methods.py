@@ -36,7 +36,8 @@ def test_generate_gives_the_plain_tokens_before_and_after_a_step():
     # The ranks stop at different lengths.
     options = {"input_ids": own, "max_new_tokens": 3 + 2 * rank(), "do_sample": False, "pad_token_id": 0}
     for build in (t5, lora_llama, lambda: lora(t5(), "SEQ_2_SEQ_LM", "q", "v")):
-        accelerator, model, plain = Accelerator(**STRATEGIES["FSDP"]()), build(), build()
+        # T5's large weights magnify float32's rounding beyond the margin, on some processors.
+        accelerator, model, plain = Accelerator(**STRATEGIES["FSDP"]()), build().double(), build().double()
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
         assert torch.equal(model.generate(**options), plain.generate(**options))
         accelerator.backward(model(input_ids=own, labels=own).loss)
@@ -45,7 +46,7 @@ def test_generate_gives_the_plain_tokens_before_and_after_a_step():
         torch.optim.SGD(plain.parameters(), 0.1).step()
         assert torch.equal(model.generate(**options), plain.generate(**options))
         assert held(model.get_input_embeddings().weight) == 256
-        assert_weights(accelerator, model, plain.state_dict(), 1e-4)
+        assert_weights(accelerator, model, plain.state_dict())
 
 
 @cases.on(2)
