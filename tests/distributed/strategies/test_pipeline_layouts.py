@@ -217,11 +217,6 @@ def test_a_global_batch_size_gives_one_result_with_dropout_for_any_replicas_and_
 
 
 @cases.on(4)
-def test_four_stages():
-    assert_follows_plain(pipelined({"pp_size": 4}), HandWritten(5), batches((5, 1, 8)))
-
-
-@cases.on(4)
 def test_tensor_parallel_stages():
     assert_follows_plain(pipelined({"tp_size": 2}), two_layers(), SHORT)
 
@@ -259,3 +254,9 @@ def test_the_replica_check_compares_the_copies_of_a_stage():
     with paceline_warnings() as warnings:
         steps(accelerator, model, optimizer, SHORT[:1])
     assert any("model.norm.weight" in each for each in gather_object(warnings))
+
+
+# Last, because it sends on the world's group. The replica check tells runs apart by that group's count of operations.
+@cases.on(4)
+def test_four_stages():
+    assert_follows_plain(pipelined({"pp_size": 4}), HandWritten(5), batches((5, 1, 8)))
