@@ -12,6 +12,7 @@ import paceline
 from paceline import Accelerator, DeepSpeedPlugin, ParallelismConfig
 from paceline import FullyShardedDataParallelPlugin as Plugin
 from paceline._internal.cli.main import main
+from paceline.parallelism_config import TorchExpertParallelConfig, TorchPipelineParallelConfig
 from paceline.utils import HfDeepSpeedConfig, patch_environment
 
 
@@ -120,3 +121,9 @@ def test_to_fsdp2_converts_a_config_and_overwrites_nothing_unasked(tmp_path, cap
     assert yaml.safe_load(new.read_text()) == converted
     assert not to_fsdp2("--config_file", new, "--overwrite")
     assert yaml.safe_load(new.read_text()) == converted
+
+
+@pytest.mark.parametrize(("axis", "kind"), [("ep", TorchExpertParallelConfig), ("pp", TorchPipelineParallelConfig)])
+def test_a_handler_without_its_size_gets_a_warning(axis, kind):
+    with pytest.warns(UserWarning, match=f"{axis}_handler has no effect"):
+        ParallelismConfig(**{f"{axis}_handler": kind()})

@@ -223,6 +223,9 @@ class ParallelismConfig:
         if self.cp_enabled and self.sp_enabled:
             raise SettingError("cp_size and sp_size are two ways to split sequences. Keep one of them.")
         self.tp_handler = self.tp_handler or (TorchTensorParallelConfig() if self.tp_enabled else None)
+        for axis in ("ep", "pp"):
+            if getattr(self, f"{axis}_handler") is not None and getattr(self, f"{axis}_size") == 1:
+                process.warn(f"{axis}_handler has no effect, because {axis}_size is 1. Set that size, or leave it out.")
         self.pp_handler = self.pp_handler or (TorchPipelineParallelConfig() if self.pp_enabled else None)
         self.cp_handler = self.cp_handler or (TorchContextParallelConfig() if self.cp_enabled else None)
         self.ep_handler = self.ep_handler or (TorchExpertParallelConfig() if self.ep_enabled else None)
