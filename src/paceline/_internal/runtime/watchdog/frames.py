@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import os
 import re
@@ -16,7 +17,6 @@ from paceline._internal.core.torch_private.module import CALL_FRAME_NAME
 
 _FRAMEWORKS = tuple(f"{folder}{os.sep}" for folder in (PACKAGE_FOLDER, Path(torch.__file__).parent))
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
-_WRAPPERS = (CALL_FRAME_NAME, "wrapper", "decorate_context")
 _WAIT_CALL = re.compile(r"(?<!\bos)\.wait\(")
 _SYNCHRONIZING_LINE = re.compile(r"wait|synchronize|run_backward|\.(item|cpu|tolist)\(")
 _SYNCHRONIZING_FILE = re.compile(r"torch.(distributed.(?!checkpoint)|nn.parallel.)")
@@ -53,13 +53,18 @@ def describe_stack(frame: FrameType | None) -> tuple[list[str], str]:
     called, has_own_code = "", False
     while frame is not None:
         if frame.f_code.co_filename.startswith(_FRAMEWORKS) or _is_standard(frame):
-            if not chosen and frame.f_code.co_name not in _WRAPPERS:
+            if not chosen and not _is_wrapper(frame):
                 called = frame.f_code.co_name
         elif len(chosen) < 2 or not (has_own_code or _is_installed(frame)):  # Under Trainer the script is far out.
             chosen.append(frame)
             has_own_code = has_own_code or not _is_installed(frame)
         frame = frame.f_back
     return [_describe_line(each) for each in chosen], called if chosen else ""
+
+
+def _is_wrapper(frame: FrameType) -> bool:
+    """A decorator's inner function has a name that the script has never used."""
+    return frame.f_code.co_name == CALL_FRAME_NAME or bool(frame.f_code.co_flags & inspect.CO_NESTED)
 
 
 def _is_installed(frame: FrameType) -> bool:
