@@ -47,6 +47,7 @@ _ON_ONE_CORE = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
 _HEAVY_IMPORT = re.compile(
     r"^\s*(from|import) (transformers|peft|trl|diffusers|tests\.support\.(llama|sharding))\b", re.M
 )
+_OWN_MODULES = ["paceline", "paceline.accelerator", "paceline.utils"]
 _HEAVY_MODULES = ["transformers.trainer", "transformers.models.llama.modeling_llama"]
 
 
@@ -179,7 +180,7 @@ class Cases:
     def _forking_server(self, library, uses_gpus):
         # Making an optimizer imports dynamo. Libraries read other variables than Paceline's when they load.
         heavy = _HEAVY_MODULES * bool(_HEAVY_IMPORT.search(Path(self.file).read_text()))
-        preloads = (*["paceline"] * (library == "paceline"), "torch._dynamo", *heavy)
+        preloads = (*_OWN_MODULES * (library == "paceline"), "pytest", "torch._dynamo", *heavy)
         fixed = {key: value for key, value in self.env.items() if not key.startswith(("ACCELERATE_", "PACELINE_"))}
         return _server(preloads, tuple(fixed.items()), uses_gpus)
 

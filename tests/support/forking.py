@@ -5,6 +5,8 @@ forks a supervisor, which imports the test module and forks the ranks. CUDA does
 start it, so for a spawned launch the supervisor imports nothing, and each rank is a new interpreter.
 """
 
+import contextlib
+import gc
 import importlib
 import json
 import os
@@ -16,14 +18,24 @@ from pathlib import Path
 from tests.support.ranks import load_cases, run_cases, show_stacks_on_trouble
 
 
+@contextlib.contextmanager
+def imports_for_good():
+    """A collection in a forked process would visit, and so copy, every page that the imports have filled."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
 def serve(*preloads):
     """Answers each request's path with the supervisor's process id, and then an empty line when it has ended."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    for name in preloads:
-        module = importlib.import_module(name)
-        if name == "paceline":
-            module.install()
+    with imports_for_good():
+        for name in preloads:
+            module = importlib.import_module(name)
+            if name == "paceline":
+                module.install()
     for line in sys.stdin:
         child = os.fork()
         if child == 0:
@@ -42,7 +54,8 @@ def launch(request, file, folder, names, env, ranks, spawn, library, **_):
     os.dup2(1, 2)
     os.environ.clear()
     os.environ.update(env | ranks[0])
-    functions = None if spawn else load_cases(file)
+    with imports_for_good():
+        functions = None if spawn else load_cases(file)
     rank = fork_ranks(len(ranks), Path(folder))
     os.environ.update(ranks[rank])
     if spawn:
