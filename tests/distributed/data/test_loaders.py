@@ -1,5 +1,8 @@
 """Prepared loaders on real processes."""
 
+import gc
+import multiprocessing
+
 import pytest
 import torch
 from datasets import Dataset
@@ -92,6 +95,21 @@ def test_workers_may_deliver_out_of_order_or_split_a_stream():
         for dataset in (range(11), Split(range(11))):
             loader = accelerator.prepare(DataLoader(dataset, 2, num_workers=2, in_order=False))
             assert sorted(gathered(accelerator, loader)) == list(range(11))
+
+
+@cases.on(1)
+def test_the_workers_of_a_dropped_loader_are_told_to_end():
+    """torch would wait 5 s for each, and then terminate it."""
+    for dataset in (range(8), Stream(range(8))):
+        before = set(multiprocessing.active_children())
+        cycle = [Accelerator().prepare(DataLoader(dataset, 2, num_workers=1, persistent_workers=True))]
+        cycle.append(cycle)
+        assert len(list(cycle[0])) == 4
+        (worker,) = set(multiprocessing.active_children()) - before
+        worker.terminate = lambda worker=worker: setattr(worker, "was_terminated", True)
+        del cycle
+        gc.collect()
+        assert worker.exitcode == 0 and not hasattr(worker, "was_terminated")
 
 
 @cases.on(2)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterDataPipe
 
+from paceline._internal.core.torch_private.dataloader import iterate
 from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot
 from paceline._internal.data.batch_slicing import count_rows
 from paceline._internal.data.loader_copies import (
@@ -47,7 +48,7 @@ class IterableSource(BatchSource):
         first = start.snapshot.position if takes_snapshots and start.snapshot else 0
         if seed is not None:
             rng.reseed(seed)
-        batches = iter(loader_copy)
+        batches = iterate(loader_copy)
         for position in itertools.count(first):
             is_wanted = position >= max(start.skip, start.consumed)
             if is_wanted:
@@ -105,7 +106,7 @@ class ShardedIterableSource(BatchSource):
 
     def _read(self, loader_copy: Any, start: SourceStart) -> Iterator[InfoAndBatch]:
         if self.agreement is None or start.peers.size == 1:
-            return ((info, batch) for (info, _), batch in iter(loader_copy))
+            return ((info, batch) for (info, _), batch in iterate(loader_copy))
         iteration = self.agreement.begin(start.peers, start.epoch, self.sharder.process_index)
         stream = loader_copy.dataset
         if self.loader.num_workers:
@@ -113,7 +114,7 @@ class ShardedIterableSource(BatchSource):
             # Persistent workers are given no new seed.
             seed = rng.derive_seed(seed, start.epoch) if self.loader.persistent_workers else seed
             stream._seed.fill_(iteration.main_ranks("seed", seed))
-        batches = iter(loader_copy)
+        batches = iterate(loader_copy)
         if not self.loader.num_workers:
             vars(stream)["_generators"] = iteration.main_ranks("generators", rng.capture())
         return _checked(batches, iteration)

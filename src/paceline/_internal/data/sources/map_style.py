@@ -9,6 +9,7 @@ from typing import Any, cast
 from torch.utils.data import DataLoader, DistributedSampler
 
 from paceline._internal.core.errors import UsageError
+from paceline._internal.core.torch_private.dataloader import iterate
 from paceline._internal.data.batch_info import BatchInfo, InfoAndBatch, Snapshot
 from paceline._internal.data.batch_slicing import count_rows
 from paceline._internal.data.loader_copies import (
@@ -56,7 +57,7 @@ class MapStyleSource(BatchSource):
         proxy = loader_copy.sampler if loader_copy.batch_sampler is None else loader_copy.batch_sampler
         proxy.requests = self._requests(start, infos, is_wrapped, is_tagged)
         takes_snapshots = self._takes_snapshots(start)
-        for batch in loader_copy:
+        for batch in iterate(loader_copy):
             if not infos:
                 raise self._miscount()
             info = infos.popleft()
