@@ -73,6 +73,17 @@ def test_a_loop_that_bypasses_the_wrapper_hears_at_once_unless_the_check_is_off(
         Accelerator(replica_check_every=-1)
 
 
+@cases.on(3)
+def test_ranks_that_have_sent_unequally_often_are_still_compared():
+    run = Run()
+    message, world = torch.ones(1, device=run.accelerator.device), torch.distributed
+    for peer in (1, 2) if run.rank == 0 else (0,):
+        world.send(message, peer) if run.rank == 0 else world.recv(message, peer)
+    with alarms(run) as found:
+        run.step(2, run.bare)
+    assert len(found) == 1
+
+
 @cases.on(2)
 def test_every_kind_of_save_is_checked(folder):
     for options, save in [

@@ -43,6 +43,7 @@ def test_the_recorder_numbers_collectives(group):
         dist.all_reduce(torch.ones(1))
         numbers.append(flight_recorder.latest_numbers(0)[f"gloo {group.group_name}"])
     assert numbers[1] == numbers[0] + 1
+    assert flight_recorder.gloo_collective_counts()[group.group_name] == numbers[1]
     assert isinstance(flight_recorder.backlogs(), dict)
     assert flight_recorder.oldest_unfinished(2**63, threading.get_ident(), None) is None
 

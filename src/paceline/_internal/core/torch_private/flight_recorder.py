@@ -62,6 +62,12 @@ def latest_numbers(since_ns: int) -> dict[str, int]:
     return {each.group: each.number for each in entered if each.number}
 
 
+def gloo_collective_counts() -> dict[str, int]:
+    """By the names of the groups that are on record. Unlike gloo's own count, this leaves out sends and receives."""
+    entries = (each for each in _entries(0, only_active=False) if each["recorder"] == "gloo" and not each["is_p2p"])
+    return {each["process_group"][0]: each["collective_seq_id"] for each in entries}
+
+
 def _collective_of(entry: dict[str, Any]) -> Collective:
     # NCCL closes a batch of sends with a "coalesced" entry, which not every rank has.
     is_shared = not entry["is_p2p"] and entry["profiling_name"] != "nccl:coalesced"

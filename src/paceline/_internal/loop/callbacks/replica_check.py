@@ -17,6 +17,7 @@ from torch import nn
 
 from paceline._internal.core.torch_private.distributed import collective_counts
 from paceline._internal.core.torch_private.dtensor import is_dtensor, local_tensor
+from paceline._internal.core.torch_private.flight_recorder import gloo_collective_counts
 from paceline._internal.loop.callbacks.registry import InternalCallback
 from paceline._internal.loop.coordinator import StepCoordinator
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
@@ -116,7 +117,7 @@ class ReplicaCheck(InternalCallback):
 
     def _name_run(self) -> str:
         """The count of collectives so far tells runs apart, whatever Accelerators a single rank has made."""
-        world, counts = self._loop.strategy.process.world, collective_counts()
+        world, counts = self._loop.strategy.process.world, collective_counts() | gloo_collective_counts()
         groups = (each for each in (world.cpu_group, world.device_group) if each is not None)
         return ".".join(str(counts.get(each.group_name)) for each in groups)
 
