@@ -1,6 +1,7 @@
 """Training in a pipeline gives the numbers of plain PyTorch in one process."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -127,6 +128,15 @@ def test_micro_batches_count_as_the_loss_counts_them():
         lambda logits, labels: usual(logits, labels) if (labels >= 0).any() else logits.sum() * 0,
         lambda logits, labels: usual(logits, labels) if (labels >= 0).any() else torch.tensor(0.0),
         lambda logits, labels: usual(logits, labels) + 0 * logits.sum(),
+        lambda logits, labels: (
+            unreduced(logits, labels) / max(int((labels >= 5).sum()), 1) * (labels.flatten() >= 5)
+        ).sum(),
+        lambda logits, labels: (unreduced(logits, labels) * (1 / labels.numel())).sum(),
+        lambda logits, labels: (unreduced(logits, labels) / 2).sum(),
+        lambda logits, labels: (logits.square().mean(0) / 2).sum(),
+        lambda logits, labels: usual(logits, labels) + 0.01 * weights.norm(),
+        lambda logits, labels: unreduced(logits, labels).sum() / ((labels >= -100).sum() + torch.tensor(1e-8)),
+        lambda logits, labels: (logits.max() + logits.min(), usual(logits, labels))[1],
         lambda logits, y: torch.stack(found).mean() if (found := for_each_sample(logits, y)) else logits.sum() * 0,
     ):
         model = HandWritten(2)
@@ -254,6 +264,10 @@ def test_models_that_cannot_be_cut_are_refused_on_every_rank():
         model.loss = loss
         return model
 
+    def balance(logits):
+        shares = functional.one_hot(logits.argmax(-1), logits.shape[-1]).float().mean((0, 1))
+        return len(shares) * (shares * logits.softmax(-1).mean((0, 1))).sum()
+
     keeper, loose = HandWritten(), nn.Parameter(torch.ones(()))
     keeper.blocks[0].register_forward_hook(lambda block, _, output: setattr(block, "aux_loss", output.mean()))
     usual, time_first = HandWritten().loss, HandWritten()
@@ -264,6 +278,10 @@ def test_models_that_cannot_be_cut_are_refused_on_every_rank():
         (with_loss(lambda logits, labels: usual(logits, labels) + 1e-8 * logits.square().sum()), "neither a sum"),
         (with_loss(lambda x, y: x.square().sum() * (2 / (y >= -100).sum())), "neither a sum"),
         (with_loss(lambda x, y: x.square().sum() * (1 / int((y >= -100).sum()))), "neither a sum"),
+        (with_loss(lambda logits, labels: usual(logits, labels) + 0.01 * balance(logits)), "neither a sum"),
+        (with_loss(lambda logits, labels: usual(logits, labels) + 1e-6 * logits.norm()), "neither a sum"),
+        (with_loss(lambda x, _: x.square().sum() + 1e-3 * torch.ones(3).norm()), "neither a sum"),
+        (with_loss(lambda x, _: (x / math.sqrt(x.numel())).square().sum()), "neither a sum"),
         (SkipConnection(), "depends on blocks.0"),
         (WeightForEveryBlock(), "depends on norm.weight.*shared_modules"),
         (keeper, "keeps aux_loss"),

@@ -1,6 +1,7 @@
 """Pipelines with other models, precisions and kinds of parallelism, and their checkpoints."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ from tests.support.pipelines import (
 from tests.support.sharding import VOCABULARY, adamw, assert_weights, rank, samples, zero
 from tests.support.versions import transformers_is_at_least
 
-cases = Cases(__file__, timeout=200)
+cases, alone = Cases(__file__, timeout=200), Cases(__file__)
 pytestmark = pytest.mark.slow
 SHORT = batches((5, 2, 8))
 
@@ -155,6 +156,37 @@ def test_a_run_moves_between_layouts(folder):
     torch.testing.assert_close(loaded.state_dict(), expected, atol=1e-5, rtol=0)
 
 
+@cases.recorded(on=[2])
+def stopped_in_a_pipeline(folder):
+    train(pipelined(accelerator={"global_batch_size": 8, "project_dir": folder}), two_layers(), stop=3)
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_pipelines_checkpoint_resumes_on_one_process(tmp_path):
+    for name, content in cases.results(stopped_in_a_pipeline, 2)[0].items():
+        (tmp_path / "run" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "run" / name).write_bytes(content)
+    alone.env = {"PACELINE_PROJECT_DIR": str(tmp_path / "run")}
+    torch.testing.assert_close(*alone.results(resumed_and_unbroken, 1)[0], atol=1e-5, rtol=0)
+
+
+@alone.recorded
+def resumed_and_unbroken(folder):
+    resumed = train(Accelerator(global_batch_size=8), two_layers(seed=1))
+    return resumed.state_dict(), train(Accelerator(global_batch_size=8, project_dir=folder), two_layers()).state_dict()
+
+
+@cases.on(2)
+def test_from_pretrained_with_ram_efficient_loading(folder):
+    accelerator = pipelined(accelerator={"fsdp_plugin": FullyShardedDataParallelPlugin(cpu_ram_efficient_loading=True)})
+    two_layers().save_pretrained(folder)
+    accelerator.wait_for_everyone()
+    model = transformers.LlamaForCausalLM.from_pretrained(folder)
+    model, optimizer = accelerator.prepare(model, adamw(model))
+    steps(accelerator, model, optimizer, SHORT)
+    assert_weights(accelerator, model, plain_steps(two_layers(), SHORT)["weights"])
+
+
 @cases.on(2, needs=["deepspeed"])
 def test_a_run_moves_from_zero_to_a_pipeline(folder):
     options = {"global_batch_size": 8, "project_dir": folder / "moved"}
@@ -193,11 +225,12 @@ def test_a_registered_copy_of_the_weights_is_saved_whole(folder):
 
 @cases.on(2)
 def test_torchs_own_clipping_gets_a_warning():
-    for clips_by_torch in (False, True):
-        accelerator, model = pipelined(), HandWritten(2)
+    for clips_by_torch, precision in itertools.product((False, True), ("no", "fp16")):
+        accelerator, model = pipelined(accelerator={"mixed_precision": precision}), HandWritten(2)
         model, optimizer = accelerator.prepare(model, adamw(model))
         with paceline_warnings() as warnings:
             accelerator.backward(loss_of(model, SHORT[1]))
+            accelerator.unscale_gradients()
             (torch.nn.utils if clips_by_torch else accelerator).clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
         assert ["wrong norm" in each for each in warnings] == [True] * (clips_by_torch and rank() == 0)
@@ -214,6 +247,11 @@ def with_dropout(folder):
 
 def test_a_global_batch_size_gives_one_result_with_dropout_for_any_replicas_and_cuts():
     torch.testing.assert_close(cases.results(with_dropout, 4)[0], cases.results(with_dropout, 2)[0], atol=1e-5, rtol=0)
+
+
+@cases.on(4)
+def test_four_stages():
+    assert_follows_plain(pipelined({"pp_size": 4}), HandWritten(5), batches((5, 1, 8)))
 
 
 @cases.on(4)
@@ -254,9 +292,3 @@ def test_the_replica_check_compares_the_copies_of_a_stage():
     with paceline_warnings() as warnings:
         steps(accelerator, model, optimizer, SHORT[:1])
     assert any("model.norm.weight" in each for each in gather_object(warnings))
-
-
-# Last, because it sends on the world's group. The replica check tells runs apart by that group's count of operations.
-@cases.on(4)
-def test_four_stages():
-    assert_follows_plain(pipelined({"pp_size": 4}), HandWritten(5), batches((5, 1, 8)))

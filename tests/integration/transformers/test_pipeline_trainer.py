@@ -20,6 +20,7 @@ def train(folder, layout=None, resume=None, **options):
         pytest.skip("needs parallelism_config in the training arguments")
     extra = {"eval_dataset": sequences(12), "compute_metrics": lambda found: {"sum": found.predictions[:, 0].sum()}}
     options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 3} | options
+    options["include_num_input_tokens_seen"] = "non_padding"
     options |= {"parallelism_config": ParallelismConfig(**layout)} if layout else {}
     model = deep_llama(num_hidden_layers=2, tie_word_embeddings=True)
     trainer = build(folder, model, sequences(), extra=extra, **options)
@@ -28,6 +29,7 @@ def train(folder, layout=None, resume=None, **options):
     trainer.accelerator.wait_for_everyone()
     return {
         "weights": LlamaForCausalLM.from_pretrained(folder / "final").state_dict(),
+        "tokens": trainer.state.num_input_tokens_seen,
         "losses": [entry["loss"] for entry in result["log"] if "loss" in entry],
         "evaluated": [metrics["eval_loss"], metrics["eval_sum"]] if not layout or len(layout) == 1 else None,
     }

@@ -176,6 +176,7 @@ class Stepping(MixedPrecision):
         chosen = self._loop.prepared.optimizers if optimizer is None else optimizer
         for each in [chosen] if isinstance(chosen, Optimizer) else chosen:
             scaling.unscale(each.optimizer if isinstance(each, AcceleratedOptimizer) else each)
+        self._strategy.after_unscaling()
 
     def clip_grad_norm_(self, parameters: Parameters, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         """Scale the gradients down so that their joint norm is at most `max_norm`.

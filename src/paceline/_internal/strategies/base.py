@@ -177,6 +177,9 @@ class Strategy:
     def before_unscaling(self) -> None:
         """The gradient scaler is about to look for an overflow, and all ranks must get the same answer."""
 
+    def after_unscaling(self) -> None:
+        """The gradients have their true size, and the script may now clip them."""
+
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
         """The optimizer is about to step."""
 

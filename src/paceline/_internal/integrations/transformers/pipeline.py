@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers.trainer import Trainer
+from transformers.trainer_callback import TrainerCallback
 
 from paceline._internal.core.transformers_private import batches as private
 from paceline._internal.core.transformers_private.trainer import SAVE_WEIGHTS
@@ -53,6 +54,36 @@ def _count_samples_once(count: Callable[..., int], trainer: Any, *args: Any, **k
     return count(trainer, *args, **kwargs) // stages
 
 
+class _TokensOnce(TrainerCallback):  # type: ignore[misc]
+    """Trainer adds up the input tokens of all ranks, of which `copies` have the same batch."""
+
+    def __init__(self, copies: int) -> None:
+        self._copies, self._seen = copies, 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._seen = state.num_input_tokens_seen
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._seen += (state.num_input_tokens_seen - self._seen) // self._copies
+        state.num_input_tokens_seen = self._seen
+
+    on_substep_end = on_step_end
+
+
+def _count_tokens_once(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    counts = trainer.args.include_num_input_tokens_seen not in (False, "no")
+    if not (counts and is_wanted(trainer)) or trainer.accelerator.global_batch_size:
+        return train(trainer, *args, **kwargs)
+    accelerator, callbacks = trainer.accelerator, trainer.callback_handler.callbacks
+    # First, since the other callbacks read the count.
+    callbacks.insert(0, callback := _TokensOnce(accelerator.num_processes // accelerator._strategy.data_group.size))
+    try:
+        return train(trainer, *args, **kwargs)
+    finally:
+        if callback in trainer.callback_handler.callbacks:
+            trainer.remove_callback(callback)
+
+
 def _save_all_stages(save: Callable[..., Any], trainer: Any, output_dir: Any = None, state_dict: Any = None) -> Any:
     """Under a `parallelism_config`, transformers 4.57 has every rank write the weights that it has."""
     if is_wanted(trainer):
@@ -66,6 +97,7 @@ PATCHES = [
     Patch(Trainer, private.COUNT_ITEMS, _count_items, ("batch_samples",))
     if hasattr(Trainer, private.COUNT_ITEMS)
     else Patch(Trainer, "get_batch_samples", _fetch_and_count),
+    Patch(Trainer, "train", _count_tokens_once),
     Patch(Trainer, "compute_loss", _leave_loss_unscaled),
     Patch(Trainer, SAVE_WEIGHTS, _save_all_stages, ("output_dir", "state_dict")),
     *[Patch(Trainer, "get_total_train_batch_size", _count_samples_once)]

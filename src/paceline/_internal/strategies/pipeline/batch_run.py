@@ -11,7 +11,7 @@ import torch
 from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.runtime import rng
 from paceline._internal.strategies.pipeline.local_part import LocalPart
-from paceline._internal.strategies.pipeline.loss_terms import NOT_A_MEAN, Mean, require_proportional
+from paceline._internal.strategies.pipeline.loss_terms import NOT_A_MEAN, Addends, Mean, require_proportional
 from paceline._internal.strategies.pipeline.microbatches import Batch
 from paceline._internal.strategies.pipeline.outputs import leaves_of, loss_in, outline
 from paceline._internal.strategies.pipeline.remote_tensor import has_values
@@ -30,6 +30,7 @@ class Result:
         loss_at: The loss's place among them.
         counts: What each term of the loss is a mean over. Without any, it is no linear function of means.
         is_guess: No mean was seen, so the count is that of the labels or samples.
+        ends_with_a_sum: If it is a mean all the same, its count went in earlier.
         addends: As `LossTerms` has them.
         hidden: The first tensor of the last block's result, if it is wanted.
     """
@@ -40,7 +41,8 @@ class Result:
     loss: Any = None
     counts: list[torch.Tensor] = field(default_factory=list)
     is_guess: bool = False
-    addends: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    ends_with_a_sum: bool = False
+    addends: list[Addends] = field(default_factory=list)
     hidden: torch.Tensor | None = None
 
 
@@ -115,7 +117,8 @@ class BatchRun:
             return []
         result.loss_at = next(at for at, each in enumerate(tensors) if each is loss)
         means = [Mean(1, 1 / len(self.batches))] if self.is_sum else call.terms.means_in(loss)
-        result.is_guess, result.addends = bool(means and means[0].is_guess), call.terms.addends
+        result.is_guess, result.addends = bool(means and means[0].is_guess), call.terms.addends_in(loss)
+        result.ends_with_a_sum = call.terms.ends_with_a_sum(loss)
         if self.counts_terms and means and not self.is_sum:
             means = [Mean(len(means), len(means))]
         loss = loss.to(torch.promote_types(loss.dtype, torch.float32))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.core.torch_private.pytree import tree_leaves
@@ -20,12 +21,13 @@ _PRODUCTS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__")
 _ADDITIONS = ("add", "add_", "__add__", "__iadd__", "sub", "sub_", "__sub__", "__isub__")
 _READS = ("item", "__int__", "__float__", "__bool__")
 _FLOORS = ("clamp", "clamp_min", "clip", "maximum")
+_KEEP_A_DIVISOR = (*_PRODUCTS, "sum", "neg", "__neg__", "to", "float", "view", "reshape", "flatten", "masked_fill")
 _NONLINEAR = ("sqrt", "rsqrt", "log", "log10", "log1p", "exp", "pow", "__pow__", "square")
 NOT_A_MEAN = (
     "The model's loss is neither a sum over the samples nor a mean over samples or tokens, so a pipeline cannot put it "
     "together from micro-batches. Losses that compare samples with each other, and sums of means over different "
-    "things, are such. Divide every term by the same count, set num_microbatches=1 in pp_handler, or train without "
-    "pp_size."
+    "things, are such. Write each term as a sum that is then divided by the same count, set num_microbatches=1 in "
+    "pp_handler, or train without pp_size."
 )
 
 
@@ -38,15 +40,12 @@ class Mean:
     is_guess: bool = False
 
 
+Addends = tuple[torch.Tensor, torch.Tensor]
 _SUM, _OTHER = Mean(None, None), Mean(None, None)
 
 
 class LossTerms(TorchFunctionMode):
-    """Watches the end of a forward pass, and notes which means and sums each scalar is made of. It reads no value.
-
-    Attributes:
-        addends: The two sides of each addition of such scalars.
-    """
+    """Watches the end of a forward pass, and notes which means and sums each scalar is made of. It reads no value."""
 
     def __init__(self, batch: Batch, shifts_labels: bool) -> None:
         super().__init__()
@@ -57,24 +56,30 @@ class LossTerms(TorchFunctionMode):
         self._before_floor: dict[int, torch.Tensor] = {}
         self._inverted: dict[int, torch.Tensor] = {}
         self._read_counts: list[float] = []
-        self.addends: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._addends: dict[int, list[Addends]] = {}
+        # The Python numbers that a tensor's elements have been divided by. Only a test tells a count from a constant.
+        self._divisors = WeakTensorKeyDictionary()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        terms = None
+        terms, added = None, []
         if name in ("mul", "__mul__") and len(args) == 2 and (quotient := self._as_division(*args)):
             function, name, args = torch.div, "div", quotient
         if name in _DIVISIONS and len(args) == 2 and self._makes_a_mean(*args):
             divisor = args[1]
             terms = [Mean(self._count_behind(*args), divisor + (divisor < 1))]
             args = args[0], divisor + (divisor == 0)  # A micro-batch may be empty where the batch is not.
-        elif name in _ADDITIONS and len(args) == 2 and all(self._terms_of(each) and not each.ndim for each in args):
-            self.addends.append((args[0].detach().clone(), args[1].detach().clone()))
+        elif name in _ADDITIONS and len(args) == 2 and all(map(_is_scalar, args)):
+            added = [(args[0].detach().clone(), args[1].detach().clone())]
         result = function(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and args and not terms:
+            self._follow_divisor(name, args, result)
         if name in _READS and self._terms_of(args[0]) == [_SUM] and not args[0].requires_grad:
             self._read_counts.append(result)
         if isinstance(result, torch.Tensor) and args and (terms or not result.ndim or self._collects(result, args)):
             self._terms[id(result)] = result, terms or self._derive(name, args, kwargs)
+            earlier = (pair for leaf in tree_leaves(args) for pair in self._addends.get(id(leaf), ()))
+            self._addends[id(result)] = list({id(pair): pair for pair in (*earlier, *added)}.values())
             if name == "reciprocal" or (name in _REFLECTED_DIVISIONS and args[1] == 1):
                 self._inverted[id(result)] = args[0]
             elif name in _FLOORS and isinstance(args[0], torch.Tensor):
@@ -87,16 +92,38 @@ class LossTerms(TorchFunctionMode):
         terms = self._terms_of(loss)
         return terms == [_SUM] if terms else self._items is not None
 
+    def addends_in(self, loss: torch.Tensor) -> list[Addends]:
+        """The two sides of each addition of scalars that has gone into the loss."""
+        return self._addends.get(id(loss), [])
+
+    def ends_with_a_sum(self, loss: torch.Tensor) -> bool:
+        return self._terms_of(loss) == [_SUM]
+
     def means_in(self, loss: torch.Tensor) -> list[Mean] | None:
         """At least one, or None if the loss is no linear function of its means."""
         terms, rows = self._terms_of(loss), self._batch.rows
         if means := [each for each in terms if each is not _SUM]:
             return None if _OTHER in terms else means
+        if terms and (count := self._divisors.get(loss)):  # As in `(losses / len(losses)).sum()`.
+            return [Mean(self._count_behind(loss, count), max(count, 1))]
         # A fused kernel has made it, or the model has returned zero for want of labels.
         return [replace(mean_over_labels(self._batch, self._shifts_labels) or Mean(rows, rows), is_guess=True)]
 
     def _terms_of(self, value: Any) -> list[Mean]:
         return self._terms.get(id(value), (None, []))[1]
+
+    def _follow_divisor(self, name: str, args: Any, result: torch.Tensor) -> None:
+        if name not in ("mean", *_DIVISIONS, *_KEEP_A_DIVISOR) or not isinstance(first := args[0], torch.Tensor):
+            return
+        operands = args if name in _PRODUCTS else args[:1]
+        known = [self._divisors[a] for a in operands if isinstance(a, torch.Tensor) and a in self._divisors]
+        number = args[1] if len(args) == 2 and isinstance(args[1], (int, float)) else None
+        if name == "mean" and result.ndim and result.numel():
+            known.append(first.numel() / result.numel())
+        elif first.ndim and number and name in _DIVISIONS + _PRODUCTS:
+            known.append(abs(number if name in _DIVISIONS else 1 / number))
+        if known:
+            self._divisors[result] = math.prod(known)
 
     def _collects(self, result: torch.Tensor, args: Any) -> bool:
         """Whether the result holds terms, as `torch.stack(losses)` does."""
@@ -148,6 +175,10 @@ class LossTerms(TorchFunctionMode):
             count = len(first) if reduction == "batchmean" or name == "ctc_loss" else first.numel()
             return [Mean(count, max(count, 1))]
         return [_SUM] * (reduction == "sum")
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.ndim
 
 
 def mean_over_labels(batch: Batch, shifts_labels: bool) -> Mean | None:

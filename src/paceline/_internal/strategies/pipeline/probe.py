@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from paceline._internal.core.torch_private.dtensor import local_tensor
 from paceline._internal.strategies.pipeline.batch_run import BatchRun
 
+_LARGEST_EPSILON = 1e-5  # As in `count + eps`.
+_SMALLEST_TERM = 5e-4  # One that should be zero, as a divergence between equal models, is all rounding.
 MIXES_SAMPLES = (
     "A pipeline cuts a batch along the first dimension of its tensors, and this model's result for one row depends on "
     "the other rows. If its inputs have the time first, pass them with the samples first, and transpose them in "
@@ -46,26 +48,43 @@ def judge_loss(run: BatchRun, guess: bool, tolerance: float) -> bool | None:
         return None  # Beside an empty sample, any loss would pass for a sum.
     if not math.isfinite(together) or not sum(counts):
         return guess
-    if _adds_a_sum_to_a_mean(run, tolerance):
+    if not _terms_fit_together(run, counts, tolerance):
         return None
-    mean = sum(loss * count for loss, count in zip(apart, counts, strict=True) if count) / sum(counts)
     fits = {
-        is_sum: math.isclose(together, value, rel_tol=tolerance)
-        for is_sum, value in ((True, sum(apart)), (False, mean))
+        True: math.isclose(together, sum(apart), rel_tol=tolerance),
+        False: math.isclose(together, _mean(apart, counts), rel_tol=tolerance) and _count_is_known(run),
     }
     return guess if fits[guess] else not guess if fits[not guess] else None
 
 
-def _adds_a_sum_to_a_mean(run: BatchRun, tolerance: float) -> bool:
-    """A small term does not show in the whole loss, so each is judged by itself."""
+def _mean(values: Sequence[float], counts: Sequence[float]) -> float:
+    return sum(value * count for value, count in zip(values, counts, strict=True) if count) / sum(counts)
 
-    def is_sum(together: float, first: float, last: float) -> bool | None:
-        slack = tolerance * abs(together)
-        adds = abs(together - first - last) <= slack
-        averages = min(first, last) - slack <= together <= max(first, last) + slack
-        return None if adds == averages else adds
+
+def _count_is_known(run: BatchRun) -> bool:
+    """An untrained model's samples have much the same loss, so a mean would fit with any count."""
+    if not run.results[0].ends_with_a_sum:
+        return True
+    pair, first, last = run.counts().tolist()
+    return not run.results[0].is_guess and math.isclose(pair, first + last, rel_tol=1e-4)
+
+
+def _terms_fit_together(run: BatchRun, counts: Sequence[float], tolerance: float) -> bool:
+    """Whether only sums are added to sums, and means to means. A small term does not show in the whole loss."""
+
+    def kinds(together: float, *apart: float) -> set[str]:
+        slack = tolerance * max(abs(each) for each in (together, *apart) if not math.isnan(each))
+        errors = {"sum": abs(together - sum(apart)), "mean": abs(together - _mean(apart, counts))}
+        close = {kind for kind, error in errors.items() if not error > slack}
+        return close or {kind for kind, error in errors.items() if error < tolerance * _SMALLEST_TERM}
+
+    def fit(left: list[float], right: list[float]) -> bool:
+        if not (math.isfinite(left[0]) and math.isfinite(right[0])):
+            return True
+        is_epsilon = any(len(set(side)) == 1 and abs(side[0]) <= _LARGEST_EPSILON for side in (left, right))
+        return is_epsilon or bool(kinds(*left) & kinds(*right))
 
     if len({len(each.addends) for each in run.results}) > 1:
-        return False
+        return True
     additions = zip(*(each.addends for each in run.results), strict=True)
-    return any({is_sum(*map(float, side)) for side in zip(*each, strict=True)} == {True, False} for each in additions)
+    return all(fit(*([float(value) for value in side] for side in zip(*each, strict=True))) for each in additions)

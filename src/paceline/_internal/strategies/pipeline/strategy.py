@@ -151,9 +151,12 @@ class PipelineStrategy(FSDPStrategy):
         super().clip_grad_value(parameters, clip_value)
         self._note_gradients()
 
+    def after_unscaling(self) -> None:
+        self._note_gradients()
+
     def before_step(self, optimizer: AcceleratedOptimizer) -> None:
         are_changed = [pipeline.gradients.has_script_changed_gradients() for pipeline in self._pipelines]
-        if any(are_changed) and self.precision.scaling is None:  # Unscaling changes them too.
+        if any(are_changed):
             self._warnings.once(
                 "changed gradients",
                 "The script changes the gradients of a pipeline, where each rank has those of its own stage only. So "
