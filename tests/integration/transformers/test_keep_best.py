@@ -11,7 +11,8 @@ from paceline import Accelerator
 from paceline.errors import SettingError
 from tests.distributed.checkpoint.test_clock import stopped_clock
 from tests.support.contrastive import Towers, contrastive_loss, pairs, plain_weights, sgd
-from tests.support.harness import Cases
+from tests.support.harness import Cases, paceline_warnings
+from tests.support.sharding import rank
 from tests.support.trainer_runs import SETTINGS, assert_same, build, launched_with, listed, on, remove, train
 
 cases = Cases(__file__)
@@ -49,6 +50,14 @@ def test_the_best_stay_beside_save_total_limit(folder):
             train(build(run, Scored, **RANKED | options), resume=True)
         assert steps_in(run) == expected, name
         assert Accelerator(project_dir=run).best_checkpoint().endswith(f"checkpoint-{expected[0]}")
+
+
+@cases.on(2)
+def test_a_run_hears_that_it_competes_with_an_earlier_one(folder):
+    for steps, resume, expected in ((2, None, 0), (3, True, 0), (2, None, 1)):
+        with keeping(1), paceline_warnings() as texts:
+            train(build(folder, Scored, **RANKED | {"max_steps": steps}), resume=resume)
+        assert sum("has not resumed" in each for each in texts) == expected * (rank() == 0)
 
 
 @cases.on(2)

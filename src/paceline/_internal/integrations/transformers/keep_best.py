@@ -24,6 +24,7 @@ class KeepBest:
         self._trainer, self._setting = trainer, KEEP_BEST.resolve()
         self._best, self._warnings = BestCheckpoints(), process.Warnings()
         self._metrics: dict[int, Metric | None] = {}
+        self._starts_afresh = True
         self._mode = "max" if trainer.args.greater_is_better else "min"
 
     def check(self) -> None:
@@ -40,7 +41,7 @@ class KeepBest:
 
     def note_resume(self, checkpoint: str) -> None:
         """That step may be saved again, without another evaluation. All ranks call."""
-        folder = TrainerFolder(Path(checkpoint))
+        folder, self._starts_afresh = TrainerFolder(Path(checkpoint)), False
         self._metrics[self._trainer.state.global_step] = process.current().world.broadcast_object(folder.metric())
 
     def evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +59,13 @@ class KeepBest:
         return results
 
     def metric_of_save(self, is_extra: bool) -> Metric | None:
-        step = self._trainer.state.global_step
+        step, run = self._trainer.state.global_step, Path(self._trainer.args.output_dir)
+        is_first, self._starts_afresh = self._starts_afresh, False
+        if is_first and self._setting.value is not None and any(each.metric() for each in checkpoints_in(run)):
+            process.warn(
+                f"{run} has checkpoints of an earlier run, which this one has not resumed. Under {self._setting}, "
+                "those with better metrics stay in place of this run's best. Resume, or use another output_dir."
+            )
         if self._setting.value is not None and not is_extra and step not in self._metrics:
             self._warnings.once(
                 "not evaluated",
