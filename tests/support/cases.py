@@ -47,6 +47,9 @@ _ON_ONE_CORE = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
 _HEAVY_IMPORT = re.compile(
     r"^\s*(from|import) (transformers|peft|trl|diffusers|tests\.support\.(llama|sharding))\b", re.M
 )
+_ENGINE_USE = re.compile(r"^\s*(from|import) (deepspeed|peft|trl|tests\.support\.trainer_runs)\b|\bzero\(", re.M)
+# Each rank would import the last two, in the middle of a case.
+_ENGINE_MODULES = ["deepspeed", "peft", "deepspeed.runtime.zero.muon.muon_optimizer", "peft.tuners.lora.bnb"]
 _OWN_MODULES = ["paceline", "paceline.accelerator", "paceline.utils"]
 _HEAVY_MODULES = ["transformers.trainer", "transformers.models.llama.modeling_llama"]
 
@@ -179,7 +182,10 @@ class Cases:
 
     def _forking_server(self, library, uses_gpus):
         # Making an optimizer imports dynamo. Libraries read other variables than Paceline's when they load.
-        heavy = _HEAVY_MODULES * bool(_HEAVY_IMPORT.search(Path(self.file).read_text()))
+        source = Path(self.file).read_text()
+        heavy = _HEAVY_MODULES * bool(_HEAVY_IMPORT.search(source))
+        if heavy and _ENGINE_USE.search(source) and not uses_gpus:
+            heavy += [name for name in _ENGINE_MODULES if importlib.util.find_spec(name.partition(".")[0])]
         preloads = (*_OWN_MODULES * (library == "paceline"), "pytest", "torch._dynamo", *heavy)
         fixed = {key: value for key, value in self.env.items() if not key.startswith(("ACCELERATE_", "PACELINE_"))}
         return _server(preloads, tuple(fixed.items()), uses_gpus)
