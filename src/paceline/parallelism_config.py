@@ -1,8 +1,8 @@
 """The layout of a sharded model."""
 
-from paceline._internal.strategies.parallelism_config import (
+from paceline._internal.strategies.parallelism_config import ParallelismConfig
+from paceline._internal.strategies.parallelism_handlers import (
     DeepSpeedSequenceParallelConfig,
-    ParallelismConfig,
     TorchContextParallelConfig,
     TorchExpertParallelConfig,
     TorchPipelineParallelConfig,

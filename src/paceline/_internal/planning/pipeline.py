@@ -23,7 +23,7 @@ from paceline._internal.planning.layouts import Layout
 from paceline._internal.planning.ledger import Kind, Reading, Work
 from paceline._internal.planning.model import transformers_model
 from paceline._internal.planning.simulation import Run
-from paceline._internal.strategies.parallelism_config import TorchPipelineParallelConfig
+from paceline._internal.strategies.parallelism_handlers import TorchPipelineParallelConfig
 from paceline._internal.strategies.pipeline.microbatches import refuse_per_layer_work
 from paceline._internal.strategies.pipeline.partition import Partition, partition_model
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from paceline._internal.core.errors import SettingError, UnsupportedError
 from paceline._internal.core.transformers_private.model import attn_implementation
-from paceline._internal.strategies.parallelism_config import DeepSpeedSequenceParallelConfig, ParallelismConfig
+from paceline._internal.strategies.parallelism_config import ParallelismConfig
+from paceline._internal.strategies.parallelism_handlers import DeepSpeedSequenceParallelConfig
 
 _RECURRENT_LAYERS = ("linear_attention", "mamba", "conv", "recurrent")
 

@@ -17,7 +17,7 @@ from paceline._internal.core.transformers_private.model import tp_plan
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.runtime.distributed.mesh import Mesh
 from paceline._internal.strategies.fsdp.param_init import names_by_parameter, slot_of
-from paceline._internal.strategies.parallelism_config import TorchTensorParallelConfig
+from paceline._internal.strategies.parallelism_handlers import TorchTensorParallelConfig
 
 _SUMMED = "replicated_with_grad_allreduce"
 # For each style: its class, the weight's dimension that it splits, and whether input and output are whole.

@@ -14,7 +14,7 @@ from torch import nn
 
 from paceline._internal.core.errors import SettingError, suggestion
 from paceline._internal.core.torch_private.module import buffer_table, parameter_table, submodule_table
-from paceline._internal.strategies.parallelism_config import TorchPipelineParallelConfig
+from paceline._internal.strategies.parallelism_handlers import TorchPipelineParallelConfig
 
 _BEFORE, _AFTER = "before", "after"
 

@@ -18,7 +18,7 @@ from paceline._internal.precision.policy import Precision
 from paceline._internal.runtime import rng
 from paceline._internal.runtime.distributed.group import Group, describe_by_rank
 from paceline._internal.strategies.fsdp.expert_dispatch import spread_experts
-from paceline._internal.strategies.parallelism_config import TorchPipelineParallelConfig
+from paceline._internal.strategies.parallelism_handlers import TorchPipelineParallelConfig
 from paceline._internal.strategies.pipeline import outputs, probe
 from paceline._internal.strategies.pipeline.batch_run import BatchRun
 from paceline._internal.strategies.pipeline.gradients import Held, StageGradients

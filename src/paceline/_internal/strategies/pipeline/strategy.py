@@ -32,7 +32,8 @@ from paceline._internal.strategies.fsdp.param_init import Weights, follow_shards
 from paceline._internal.strategies.fsdp.plugin import FullyShardedDataParallelPlugin
 from paceline._internal.strategies.fsdp.strategy import FSDPStrategy, _sharded_models
 from paceline._internal.strategies.fsdp.tensor_parallel import TensorPlan
-from paceline._internal.strategies.parallelism_config import ParallelismConfig, TorchPipelineParallelConfig
+from paceline._internal.strategies.parallelism_config import ParallelismConfig
+from paceline._internal.strategies.parallelism_handlers import TorchPipelineParallelConfig
 from paceline._internal.strategies.pipeline.gradients import StageGradients
 from paceline._internal.strategies.pipeline.local_part import LocalPart
 from paceline._internal.strategies.pipeline.microbatches import no_generation
