@@ -50,16 +50,23 @@ def surely_waits_for_collective(frame: FrameType) -> bool:
 def describe_stack(frame: FrameType | None) -> tuple[list[str], str]:
     """The innermost lines outside torch, Paceline and Python, and the function that the first of them has called."""
     chosen: list[FrameType] = []
-    called, has_own_code = "", False
+    called: list[str] = []
+    has_own_code = False
     while frame is not None:
         if frame.f_code.co_filename.startswith(_FRAMEWORKS) or _is_standard(frame):
             if not chosen and not _is_wrapper(frame):
-                called = frame.f_code.co_name
+                called.insert(0, frame.f_code.co_name)
         elif len(chosen) < 2 or not (has_own_code or _is_installed(frame)):  # Under Trainer the script is far out.
             chosen.append(frame)
             has_own_code = has_own_code or not _is_installed(frame)
         frame = frame.f_back
-    return [_describe_line(each) for each in chosen], called if chosen else ""
+    return [_describe_line(each) for each in chosen], _name_of_call(chosen[0], called) if chosen and called else ""
+
+
+def _name_of_call(caller: FrameType, called: list[str]) -> str:
+    """`called` has the outermost function first. A decorator may reach the one in the line through helpers."""
+    written = re.findall(r"(\w+)\(", _source(caller))
+    return next((name for name in called if name in written), called[0])
 
 
 def _is_wrapper(frame: FrameType) -> bool:
