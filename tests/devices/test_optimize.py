@@ -20,6 +20,7 @@ def require_cuda():
         pytest.skip("it needs CUDA")
 
 
+@pytest.mark.slow
 @cases.on(1)
 def test_compile_with_dropout_and_several_lengths():
     with compiling("inductor") as runs:

@@ -72,6 +72,7 @@ def test_the_same_script_runs_under_python_and_as_a_module(tmp_path):
     assert json.loads(paceline("launch", "--cpu", "-m", "script", "x", cwd=tmp_path).stdout)["arguments"] == ["x"]
 
 
+@pytest.mark.slow
 def test_torchrun_gives_one_run_of_two_and_survives_a_restart(tmp_path):
     fails_once = "    sys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')\n"
     flags = ["--nproc_per_node", 2, "--max_restarts", 1, "--master_addr", "127.0.0.1", "--master_port", free_port()]

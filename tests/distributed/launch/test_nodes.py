@@ -57,6 +57,7 @@ def test_a_failure_for_good_ends_the_job_on_every_node(node, tmp_path):
     assert first.output.endswith("paceline: the job has ended on another node. Its launcher says why.\n")
 
 
+@pytest.mark.slow
 def test_an_elastic_job_grows_and_shrinks(node, tmp_path):
     flags = ["--num_machines", "1:2", "--max_restarts", 1, "--rdzv_conf", "last_call_timeout=2,keep_alive_interval=2"]
     first = node("a", *flags)
@@ -72,6 +73,7 @@ def test_an_elastic_job_grows_and_shrinks(node, tmp_path):
     assert first.finish() == 0
 
 
+@pytest.mark.slow
 def test_a_rank_that_exits_on_another_node_before_joining_is_an_error(node):
     code = "import os\nif os.environ['RANK'] == '0':\n    from paceline import PartialState\n    PartialState()"
     first, second = (node(f"m{rank}", "--num_machines", 2, "--machine_rank", rank, code=code) for rank in (0, 1))

@@ -90,6 +90,7 @@ def test_flags(folder):
     assert type(Accelerator().prepare(torch.optim.SGD(model.parameters())).optimizer) is torch.optim.SGD  # Not O2.
 
 
+@pytest.mark.slow
 def test_a_config_file_through_the_launcher(tmp_path):
     (tmp_path / "fp8.yaml").write_text(
         "mixed_precision: FP8\nfp8_config:\n  backend: ao\n  config:\n    emulate: null\n"

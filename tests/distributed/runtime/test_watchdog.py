@@ -172,6 +172,7 @@ def test_a_stalled_job_is_ended_and_restarted(tmp_path):
     assert "restart 1 of 1." in result.stderr
 
 
+@pytest.mark.slow
 def test_the_watchdog_works_under_torchrun(tmp_path):
     flags = ["--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
     env = {"PACELINE_STALL_TIMEOUT": "2", "PACELINE_END_ON_STALL": "1"}

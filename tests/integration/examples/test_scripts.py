@@ -81,6 +81,7 @@ def test_the_trainer_example_learns_on_paceline(folder):
     assert_classifies(folder / "out")
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_image_classification_learns_the_digits(folder):
     example("image_classification", "--epochs", 2, "--output", folder)
@@ -95,6 +96,7 @@ def write_image_model(folder):
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.25] * 3}))
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_a_pretrained_model_gets_a_new_head_and_learns_a_folder(folder):
     images, model = on_main(write_stripes, folder / "images"), on_main(write_image_model, folder / "vit")

@@ -60,6 +60,7 @@ def run_instance(cloud, host, hosts):
     return run(sys.executable, "-c", "from sagemaker_training import trainer; trainer.train()", env=env, cwd=base)
 
 
+@pytest.mark.slow
 def test_two_instances_get_the_arguments_as_typed_train_together_and_leave_a_model(cloud):
     (cloud.project / "train.py").write_text(SCRIPT)
     (cloud.project / "helper.py").write_text("RATE = 2.0")

@@ -122,11 +122,13 @@ def test_trainer_under_zero(folder):
     train_save_and_resume(folder, [zero(2), zero(3), zero(2, optimizer=optimizer)], lora=False)
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_trainer_under_zero_with_lora(folder):
     train_save_and_resume(folder, [zero(2), zero(3)], lora=True)
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_trainer_under_zero_trains_again_on_a_new_engine(folder):
     reference_trainer = build(folder / "reference", {"save_strategy": "no"})
@@ -170,6 +172,7 @@ def test_trainer_with_the_launchers_settings(folder):
             del os.environ[name]
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_trainer_with_split_layers_and_sequences(folder):
     """Two processes that share their batches take as many samples per step as two that do not."""
@@ -218,6 +221,7 @@ def test_trl_sft_and_dpo(folder):
         assert not torch.equal(results[0]["model.safetensors"]["lm_head.weight"], llama().lm_head.weight)
 
 
+@pytest.mark.slow
 @cases.on(2)
 def test_trainer_with_deepspeeds_sequence_parallelism(folder):
     """It comes last, because DeepSpeed replaces transformers' attention for the whole process."""
