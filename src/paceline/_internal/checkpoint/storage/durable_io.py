@@ -43,7 +43,15 @@ def make_folder(path: Path) -> None:
 
 
 def files_under(root: Path) -> list[str]:
-    return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
+    """Passes over a folder that another rank removes meanwhile, where `Path.rglob` would raise."""
+    paths = (Path(folder, name) for folder, _, names in os.walk(root, onerror=_raise_unless_gone) for name in names)
+    return sorted(path.relative_to(root).as_posix() for path in paths if path.is_file())
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    # Another user's folder, such as lost+found, holds nothing of a checkpoint.
+    if not isinstance(error, (FileNotFoundError, NotADirectoryError, PermissionError)):
+        raise error
 
 
 def names_in(folder: Path) -> list[str]:

@@ -99,7 +99,7 @@ class LocalFolder(Folder):
         for scratch in (*scratches_in(self.path), *scratches_in(self.path.parent)):
             if current_id is not None and scratch.root.name.endswith(current_id):
                 continue
-            if keep_sealed and any(scratch.root.glob(f"*/{names.MANIFEST}")):
+            if keep_sealed and scratch.folders_with(names.MANIFEST):
                 continue
             purpose = scratch.owner().get("purpose")
             is_of_this_run = (

@@ -60,6 +60,12 @@ class Scratch:
     def files(self) -> list[str]:
         return [file for file in durable_io.files_under(self.root) if file != _OWNER]
 
+    def folders_with(self, file: str) -> list[Path]:
+        """Not a glob, which raises if another rank removes the scratch folder meanwhile."""
+        with suppress(PermissionError):  # It is another user's.
+            return [self.root / name for name in durable_io.names_in(self.root) if (self.root / name / file).is_file()]
+        return []
+
     def owner(self) -> dict[str, Any]:
         try:
             return dict(json.loads((self.root / _OWNER).read_text()))

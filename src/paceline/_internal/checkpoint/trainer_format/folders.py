@@ -154,8 +154,8 @@ class TrainerFolder(LocalFolder):
 
 def staged_in(run: Path) -> list[Path]:
     """The checkpoints that were written in full, and not committed."""
-    manifests = (each.root.glob(f"checkpoint-*/{names.MANIFEST}") for each in scratches_in(run / WORK))
-    return [path.parent for paths in manifests for path in paths]
+    sealed = (path for each in scratches_in(run / WORK) for path in each.folders_with(names.MANIFEST))
+    return [path for path in sealed if step_of(path.name) is not None]
 
 
 def finish_replacing(run: Path) -> None:
