@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from paceline import init_empty_weights
 from paceline.errors import CollectiveError, SettingError, UnsupportedError, UsageError
-from tests.support.cases import Cases
+from tests.support.harness import Cases, paceline_warnings
 from tests.support.pipelines import (
     HandWritten,
     assert_follows_plain,
@@ -302,3 +302,26 @@ def test_stages_must_get_the_same_batch():
         model(**batches(seed=rank())[0])
     with pytest.raises(SettingError, match=r"Did you mean blocks\.2"):
         pair(split_points=["block.2"])
+
+
+@cases.on(2)
+def test_saving_one_stage_as_if_it_were_the_model_is_not_silent(folder):
+    accelerator, model, plain = pair(deep_llama())
+    with paceline_warnings() as texts:
+        torch.save(model.state_dict(), folder / f"{rank()}.pt")
+    assert texts and all("accelerator.get_state_dict(model)" in each for each in texts)
+    with pytest.raises(UsageError, match="get_state_dict"):
+        {name: each.detach().cpu() for name, each in model.state_dict().items()}
+    if rank() == 0:
+        with pytest.raises(UsageError, match="save_pretrained takes"):
+            model.save_pretrained(folder / "refused")
+    accelerator.wait_for_everyone()
+    with paceline_warnings() as texts:
+        model.load_state_dict(torch.load(folder / f"{rank()}.pt", weights_only=True))
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+        accelerator.save_state(folder / "state")
+        accelerator.load_state(folder / "state")
+        model.save_pretrained(folder / "whole", rank() == 0, accelerator.get_state_dict(model))
+    accelerator.wait_for_everyone()
+    assert not texts
+    torch.testing.assert_close(type(plain).from_pretrained(folder / "whole").state_dict(), plain.state_dict())

@@ -19,6 +19,7 @@ from paceline._internal.core.torch_private.module import buffer_table, parameter
 from paceline._internal.core.transformers_private.model import declare_structure, no_split_modules, tp_plan
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.fsdp.param_init import slot_of
+from paceline._internal.strategies.pipeline.absent_weight import AbsentWeight
 from paceline._internal.strategies.pipeline.partition import Partition
 from paceline._internal.strategies.pipeline.remote_tensor import RemoteTensor
 from paceline._internal.strategies.state.elsewhere import held_elsewhere
@@ -64,7 +65,7 @@ class LocalPart:
             if not is_held:
                 is_widened = widens and tensor.requires_grad and tensor.dtype in (torch.float16, torch.bfloat16)
                 dtype = torch.float32 if is_widened else tensor.dtype
-                outlines[tensor] = self.absent[name] = held_elsewhere(tensor.shape, dtype)
+                outlines[tensor] = self.absent[name] = AbsentWeight.of(held_elsewhere(tensor.shape, dtype))
                 if not is_everywhere:
                     self._assign(name, tensor, torch.empty((0, *tensor.shape[1:]), dtype=dtype, device=self.device))
         self._absent_weights = {
