@@ -5,9 +5,7 @@ noisy machine slows both alike.
 """
 
 import argparse
-import multiprocessing
 import os
-import socket
 import statistics
 import time
 
@@ -15,6 +13,7 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", ACCELERATE_USE_C
 
 import torch
 import torch.distributed as dist
+from forked_ranks import launch
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
@@ -104,7 +103,7 @@ def compare_steps(count):
         print(f"Paceline / by hand, step by step: median {middle:.3f}, quartiles {low:.3f} and {high:.3f}", flush=True)
 
 
-def measure_shares(_):
+def measure_shares():
     for sizes in LAYOUTS[dist.get_world_size()]:
         model = build_model()
         whole = sum(each.nbytes for each in model.parameters())
@@ -116,34 +115,14 @@ def measure_shares(_):
             print(f"| {sizes} | {', '.join(shares)} |", flush=True)
 
 
-def work(function, count, rank, processes, port):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(processes))
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=processes)
-    function(count)
-    dist.barrier()
-
-
-def launch(function, count, processes):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    context = multiprocessing.get_context("fork")
-    workers = [context.Process(target=work, args=(function, count, rank, processes, port)) for rank in range(processes)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-    if any(worker.exitcode for worker in workers):
-        raise SystemExit(f"{function.__name__} failed.")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=40, help="Timed steps. With 0, only the shares are measured.")
     steps = parser.parse_args().steps
     for processes in LAYOUTS:
-        launch(measure_shares, 0, processes)
+        launch(processes, measure_shares)
     if steps:
-        launch(compare_steps, steps, 2)
+        launch(2, compare_steps, steps)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,8 @@ noisy machine slows both alike.
 """
 
 import argparse
-import multiprocessing
 import os
 import resource
-import socket
 import statistics
 import time
 
@@ -17,6 +15,7 @@ os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME=
 import psutil
 import torch
 import torch.distributed as dist
+from forked_ranks import launch
 from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -96,9 +95,8 @@ def step_on_paceline(options):
     return step
 
 
-def work(names, count, rank, processes, port):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(processes))
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=processes)
+def measure(names, count):
+    rank, processes = dist.get_rank(), dist.get_world_size()
     before = psutil.Process().memory_info().rss
     steps = {name: step_by_hand() if name == BY_HAND else step_on_paceline(STRATEGIES[name][1]()) for name in names}
     times, losses = {name: [] for name in names}, {}
@@ -122,26 +120,13 @@ def work(names, count, rank, processes, port):
             print(f"Paceline / by hand, step by step: median {middle:.3f}, quartiles {low:.3f} and {high:.3f}")
 
 
-def launch(names, count):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    processes, context = STRATEGIES[names[0]][0], multiprocessing.get_context("fork")
-    workers = [context.Process(target=work, args=(names, count, rank, processes, port)) for rank in range(processes)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-    if any(worker.exitcode for worker in workers):
-        raise SystemExit(f"{names} failed.")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--paired", action="store_true")
     parser.add_argument("--steps", type=int, help="Timed steps. Default: 5, or 60 with --paired.")
     arguments = parser.parse_args()
     if arguments.paired:
-        launch([BY_HAND, "FSDP"], arguments.steps or 60)
+        launch(2, measure, [BY_HAND, "FSDP"], arguments.steps or 60)
         return
     # Imported before the fork, so that they count as no strategy's memory.
     import deepspeed  # noqa: F401
@@ -149,7 +134,7 @@ def main():
 
     print("| Strategy | Processes | Step | Peak memory above the imports |\n|---|---|---|---|", flush=True)
     for name in STRATEGIES:
-        launch([name], arguments.steps or 5)
+        launch(STRATEGIES[name][0], measure, [name], arguments.steps or 5)
 
 
 if __name__ == "__main__":
