@@ -49,6 +49,7 @@ FEATURES = (
     Feature("checkpoints", "Saving checkpoints that survive a crash, and restarting from them"),
     Feature("reference_models", "Sharding TRL's reference models with FSDP", "trl.models.utils"),
     Feature("oldest_release", "Mending the accumulation and the resuming of transformers 4.46"),
+    Feature("label_smoothing", "Shifting the smoothed labels of a sharded or compiled language model"),
     Feature("second_training", "Refusing a second train() on a used DeepSpeed engine"),
     Feature("monitoring", "Reporting the throughput in Trainer's steps, folder and trackers"),
     Feature("pipeline", "Counting the tokens and saving the weights of a pipeline"),
