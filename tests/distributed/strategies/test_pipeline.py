@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
@@ -325,3 +326,22 @@ def test_saving_one_stage_as_if_it_were_the_model_is_not_silent(folder):
     accelerator.wait_for_everyone()
     assert not texts
     torch.testing.assert_close(type(plain).from_pretrained(folder / "whole").state_dict(), plain.state_dict())
+
+
+@cases.on(2)
+def test_a_part_of_the_model_is_saved_whole(folder):
+    accelerator, model, plain = pair(deep_llama())
+    for name in ("model", "model.layers.0", "lm_head"):
+        accelerator.save_model(model.get_submodule(name), folder / name)
+        accelerator.wait_for_everyone()
+        saved = load_file(folder / name / "model.safetensors")
+        torch.testing.assert_close(saved, dict(plain.get_submodule(name).state_dict()))
+    with pytest.raises(UsageError, match="get_state_dict"):
+        [each.cpu() for each in model.model.state_dict().values()]
+    model.model.load_state_dict(deep_llama(seed=1).model.state_dict())
+    whole = accelerator.get_state_dict(model.model)
+    if rank() == 0:
+        torch.testing.assert_close(whole, dict(deep_llama(seed=1).model.state_dict()))
+    else:
+        with pytest.raises(UsageError, match="each rank loads its own stage"):
+            model.load_state_dict(whole, strict=False)

@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from paceline._internal.core.errors import UnsupportedError
-from paceline._internal.core.torch_private.module import buffer_table, parameter_table, replace_table, submodule_table
+from paceline._internal.core.torch_private.module import parameter_table, replace_table, submodule_table
 from paceline._internal.core.transformers_private.model import declare_structure, no_split_modules, tp_plan
 from paceline._internal.runtime.distributed.group import Group
 from paceline._internal.strategies.fsdp.param_init import slot_of
-from paceline._internal.strategies.pipeline.absent_weight import AbsentWeight
+from paceline._internal.strategies.pipeline.absent_weight import AbsentWeight, show_in_state_dicts
 from paceline._internal.strategies.pipeline.partition import Partition
 from paceline._internal.strategies.pipeline.remote_tensor import RemoteTensor
 from paceline._internal.strategies.state.elsewhere import held_elsewhere
@@ -92,9 +92,7 @@ class LocalPart:
         for name, module in self.model.named_modules():
             if module is not self.model and self.rank not in self.partition.holders.get(module, {self.rank}):
                 module.register_forward_pre_hook(functools.partial(self._require_running, name))
-        # torch marks a hook with an attribute, which a method cannot take.
-        self.model.register_state_dict_post_hook(functools.partial(self._show_absent))
-        self.model.register_load_state_dict_pre_hook(self._pass_over_absent)
+        show_in_state_dicts(self.model, self.absent)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -135,15 +133,6 @@ class LocalPart:
         vars(view).update({key: each for key, each in vars(module).items() if not hasattr(view, key)})
         declare_structure(view, no_split_modules(module), tp_plan(module))
         return view
-
-    def _show_absent(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        state.update({prefix + name: each for name, each in self.absent.items() if prefix + name in state})
-
-    def _pass_over_absent(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        for name in self.absent:
-            if prefix + name in state:
-                owner, attribute = slot_of(self.model, name)
-                state[prefix + name] = (parameter_table(owner) | buffer_table(owner))[attribute]
 
 
 def set_value(parameter: torch.Tensor, value: torch.Tensor) -> None:

@@ -184,7 +184,8 @@ class PipelineStrategy(FSDPStrategy):
         return norm
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        if pipeline_of(model) is None:
+        split = {module for pipeline in self._pipelines for module in pipeline.part.model.modules()}
+        if pipeline_of(model) is None and split.isdisjoint(model.modules()):
             return super().full_state_dict(model)
         plugin = self.options.fsdp_plugin
         everywhere = plugin is not None and not getattr(plugin.state_dict_config, "rank0_only", True)
