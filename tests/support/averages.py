@@ -79,7 +79,7 @@ class Run:
 
     def averaged(self):
         with self.average.applied():
-            return self.weights()
+            return self.accelerator.get_state_dict(self.model)  # Not a clone: it must outlast the block.
 
     def check(self, steps, change=None):
         expected, average, weights = by_hand(steps, change), self.averaged(), self.weights()

@@ -18,6 +18,7 @@ from paceline._internal.core.forward_wrappers import wrap_forward
 from paceline._internal.data.api import DataLoaderDispatcher, DataLoaderShard
 from paceline._internal.data.loader import PreparedLoader
 from paceline._internal.data.samplers import BatchSamplerShard
+from paceline._internal.loop.callbacks.weight_average import copy_applied
 from paceline._internal.loop.seeds import LoaderSeeds
 from paceline._internal.optim.optimizer import AcceleratedOptimizer
 from paceline._internal.optim.scheduler import AcceleratedScheduler
@@ -188,13 +189,11 @@ class Preparing(DataLoaders, Handlers, Optimizing):
             model: A prepared model.
             unwrap: False to keep the wrappers' prefixes, such as `module.`, in the names.
         """
-        if unwrap:
-            return self._strategy.full_state_dict(model)
-        if self._strategy.state_layout == "replicated":
-            return model.state_dict()
-        names = list(model.state_dict())
-        whole = self._strategy.full_state_dict(model)
-        return dict(zip(names, whole.values(), strict=True)) if whole else whole
+        if not unwrap and self._strategy.state_layout == "replicated":
+            return copy_applied(self._loop, model.state_dict())
+        names = [] if unwrap else list(model.state_dict())
+        whole = copy_applied(self._loop, self._strategy.full_state_dict(model))
+        return dict(zip(names, whole.values(), strict=True)) if names and whole else whole
 
     def verify_device_map(self, model: nn.Module) -> bool:
         """Whether the model is spread over devices by a `device_map`.

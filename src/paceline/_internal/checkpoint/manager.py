@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 from paceline._internal.checkpoint.async_save import AsyncSaver, SaveFuture, background_group
+from paceline._internal.checkpoint.awaiting_averages import AwaitingAverages
 from paceline._internal.checkpoint.best import BestCheckpoints, agreed_metric, best_first
 from paceline._internal.checkpoint.dataloader_state import ResumePoint, SavedPosition
 from paceline._internal.checkpoint.errors import (
@@ -35,7 +36,6 @@ from paceline._internal.core.kwargs_handlers import ProjectConfiguration
 from paceline._internal.core.settings import Resolved
 from paceline._internal.core.settings.checkpointing import BEST_MODE, KEEP_BEST, SAVE_TRAINABLE_ONLY
 from paceline._internal.loop.callbacks.weight_average import (
-    AwaitingAverages,
     refuse_loading_if_applied,
     trained_weights,
 )

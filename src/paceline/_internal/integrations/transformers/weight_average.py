@@ -11,6 +11,7 @@ from typing import Any
 from transformers.trainer import Trainer
 
 from paceline._internal.checkpoint import dcp
+from paceline._internal.checkpoint.awaiting_averages import AwaitingAverages
 from paceline._internal.checkpoint.trainer_format.files import TrainerFiles
 from paceline._internal.core.errors import UsageError
 from paceline._internal.core.transformers_private import saving as private
@@ -18,7 +19,6 @@ from paceline._internal.core.transformers_private.trainer import LOAD_OPTIMIZER
 from paceline._internal.integrations.transformers.average_callback import WeightAverageCallback
 from paceline._internal.integrations.transformers.patches import Patch
 from paceline._internal.loop.callbacks.weight_average import (
-    AwaitingAverages,
     WeightAverage,
     averages_of,
     trained_weights,

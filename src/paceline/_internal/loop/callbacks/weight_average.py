@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -302,40 +303,6 @@ class WeightAverage(InternalCallback):
             )
 
 
-class AwaitingAverages(InternalCallback):
-    """A loaded checkpoint has averages that no callback took. One that is added before the next step gets its own.
-
-    Args:
-        names: Those of the callbacks that saved them.
-        load: Called with a name, and the average to load into.
-        origin: The checkpoint, if averages that stay unused are to get a warning.
-    """
-
-    def __init__(self, loop: StepCoordinator, names: set[str], load: Callable[[str, Any], None], origin: str) -> None:
-        self._loop, self._names, self._load, self._origin = loop, names, load, origin
-        for method in loop.callbacks.restore_added:  # Of an earlier load.
-            loop.callbacks.remove(method.__self__)  # type: ignore[attr-defined]
-        if names:
-            loop.callbacks.add(self)
-
-    def restore_added(self, callback: Any) -> None:
-        for name, each in averages_of(self._loop).items():
-            if each is callback and name in self._names:
-                self._load(name, callback)
-                self._names.remove(name)
-
-    def before_optimizer_step(self) -> None:
-        self._loop.callbacks.remove(self)
-        if self._names and self._origin:
-            process.warn(
-                f"{self._origin} has a WeightAverage, and this run has none, so later checkpoints lack it. Call "
-                "add_callback before the first step."
-            )
-
-    def after_reset(self) -> None:
-        self._loop.callbacks.remove(self)
-
-
 def averages_of(loop: StepCoordinator) -> dict[str, WeightAverage]:
     return {name: each for name, each in loop.callbacks.with_state().items() if isinstance(each, WeightAverage)}
 
@@ -347,6 +314,15 @@ def trained_weights(loop: StepCoordinator) -> Iterator[None]:
         for average in averages_of(loop).values():
             stack.enter_context(average._suspended())
         yield
+
+
+def copy_applied(loop: StepCoordinator, state: dict[str, Any]) -> dict[str, Any]:
+    """A state dict shares the model's memory, which gets the trained weights back when `applied` ends."""
+    shared = {memory.data_ptr() for each in averages_of(loop).values() for memory, _ in each._trained or ()}
+    if shared:
+        live = {name: each for name, each in state.items() if type(each) is torch.Tensor and each.data_ptr() in shared}
+        state.update(deepcopy(live))  # Tied weights stay tied.
+    return state
 
 
 def refuse_loading_if_applied(loop: StepCoordinator) -> None:
