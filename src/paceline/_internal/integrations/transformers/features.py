@@ -43,7 +43,8 @@ FEATURES = (
     # These two load in Trainer's place, so whatever adds to a resume has to wrap them.
     Feature("other_layouts", "Resuming from a checkpoint of another layout"),
     Feature("zero_layouts", "Resuming between ZeRO and another layout"),
-    # These two write inside the commit of "checkpoints".
+    # These three write inside the commit of "checkpoints".
+    Feature("synced_reference", "Saving a reference model that TRL keeps in step"),
     Feature("trainable_only", "Saving only trainable weights"),
     Feature("weight_average", "Saving a WeightAverage in Trainer's checkpoints"),
     Feature("checkpoints", "Saving checkpoints that survive a crash, and restarting from them"),
