@@ -49,6 +49,8 @@ class _Shard(NamedTuple):
 
 # It outlasts `free_memory` and the Accelerator, since a second stage may freeze what the first has trained.
 _at_start: weakref.WeakKeyDictionary[nn.Module, dict[str, _Shard]] = weakref.WeakKeyDictionary()
+# The names that this run's earlier checkpoints lack, and that have not changed since.
+_lacking: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 class StartingWeights(InternalCallback):
@@ -80,8 +82,20 @@ def left_out(access: StateAccess, model: nn.Module, group: Group) -> LeftOut:
     reports = run_on_all_ranks(group, "save_state (frozen weights)", compare)
     by_name = {name: [report.get(name) for report in reports] for name in reports[0]}
     unchanged = {name: list(filter(None, shards)) for name, shards in by_name.items() if None not in shards}
-    if access.layout_of(model) == "engine":  # It leaves out all frozen weights or none.
-        return {name: _joined(each) for name, each in unchanged.items()} if len(unchanged) == len(by_name) else {}
+    absent = _worth_leaving_out(unchanged, len(by_name), access.layout_of(model) == "engine")
+    if changed := sorted(_lacking.get(module, set()) - unchanged.keys()):
+        process.warn(
+            f"{changed[0]} was frozen, so save_trainable_only has left it out of earlier checkpoints. Now that it "
+            "changes, this run cannot go back to those, as load_best_model_at_end may. They still load into a model "
+            "that is built afresh."
+        )
+    _lacking[module] = _lacking.get(module, set()).difference(changed) | absent.keys()
+    return absent
+
+
+def _worth_leaving_out(unchanged: Mapping[str, list[_Shard]], frozen: int, is_engine: bool) -> LeftOut:
+    if is_engine:  # It leaves out all frozen weights or none.
+        return {name: _joined(each) for name, each in unchanged.items()} if len(unchanged) == frozen else {}
     # The smallest stay, since a head that is frozen at its random start, as PEFT leaves one, cannot be built again.
     sizes = {name: max(math.prod(each.shape) * each.itemsize for each in shards) for name, shards in unchanged.items()}
     room = min(_MOST_SMALL_BYTES, _MOST_SMALL_SHARE * sum(sizes.values()))
@@ -123,6 +137,7 @@ def verify(access: StateAccess, model: nn.Module, saved: LeftOut, group: Group, 
         return _shards(access, {name: weights[name] for name in saved if name in weights})
 
     reports, faults = run_on_all_ranks(group, "load_state (frozen weights)", read), []
+    start, own = _at_start.get(bare(model), {}), reports[group.rank]
     for name, expected in saved.items():
         shards = [report[name] for report in reports if name in report]
         if len(shards) < len(reports):
@@ -135,6 +150,11 @@ def verify(access: StateAccess, model: nn.Module, saved: LeftOut, group: Group, 
         f"{origin} was saved with save_trainable_only, and this model lacks the frozen weights that it was saved with: "
         f"{'; '.join(faults[:3])}{f'; and {len(faults) - 3} more' * (len(faults) > 3)}."
     )
+    if strict and group.any(any(own[name] != start[name] for name in own.keys() & start.keys())):
+        raise ModelMismatchError(
+            f"{message} This run has changed such weights since its start, as unfreezing a layer does, and their "
+            "earlier values are in no checkpoint. Build the model afresh, and load the checkpoint into that."
+        )
     if strict:
         raise ModelMismatchError(
             f"{message} Before loading, give the model the same base weights, in the same dtype and quantisation, and "
