@@ -71,8 +71,8 @@ def build(folder, kind=Trainer, strategy="DDP", callbacks=None, **options):
     return getattr(trl, f"{kind}Trainer")(
         model,
         args=arguments,
-        train_dataset=_texts(kind),
-        processing_class=_tokenizer(),
+        train_dataset=texts_for(kind),
+        processing_class=tokenizer(),
         peft_config=lora,
         callbacks=callbacks,
     )
@@ -80,18 +80,18 @@ def build(folder, kind=Trainer, strategy="DDP", callbacks=None, **options):
 
 def preload(kind):
     getattr(importlib.import_module("trl"), f"{kind}Trainer")
-    _texts(kind)
+    texts_for(kind)
 
 
 @functools.cache
-def _tokenizer():
+def tokenizer():
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", pad_token="w2")
 
 
 @functools.cache
-def _texts(kind):
+def texts_for(kind):
     def sentences(offset):
         return ["".join(f" w{10 + (row * 7 + offset + at * 3) % 22}" for at in range(3 + row % 3)) for row in range(12)]
 

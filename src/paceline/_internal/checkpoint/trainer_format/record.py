@@ -18,12 +18,14 @@ class Record:
         origin: The checkpoint that the script named to start from.
         is_extra: Trainer's own `save_strategy` did not ask for it.
         owes_evaluation: A signal ended the evaluation of this step.
+        owes_epoch_end: The data is a stream. If this step was an epoch's last, Trainer had not found that out.
     """
 
     train_call: int = 0
     origin: str | None = None
     is_extra: bool = False
     owes_evaluation: bool = False
+    owes_epoch_end: bool = False
 
     @classmethod
     def of(cls, folder: Path) -> Record:

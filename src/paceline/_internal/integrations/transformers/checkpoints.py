@@ -23,7 +23,7 @@ from paceline._internal.integrations.transformers.overrides import replaced
 from paceline._internal.integrations.transformers.patches import Patch
 from paceline._internal.integrations.transformers.preemption import Preemption
 from paceline._internal.integrations.transformers.resuming import Resumed, choose_checkpoint
-from paceline._internal.integrations.transformers.saver import Saver, active
+from paceline._internal.integrations.transformers.saver import Saver, active, announce_save
 from paceline._internal.loop.callbacks.check_recorder import is_recording
 from paceline._internal.runtime import process
 
@@ -146,8 +146,7 @@ def _create_accelerator(create: Callable[..., Any], trainer: Any, *args: Any, **
 
 
 def _save_model(original: Callable[..., Any], trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Trainer saves weights without the Accelerator, whose callbacks compare the replicas first."""
-    trainer.accelerator._loop.before_save(output_dir or trainer.args.output_dir)
+    announce_save(trainer, output_dir or trainer.args.output_dir)
     return original(trainer, output_dir, *args, **kwargs)
 
 

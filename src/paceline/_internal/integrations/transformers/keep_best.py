@@ -58,7 +58,7 @@ class KeepBest:
         self._metrics[trainer.state.global_step] = agreed_metric(value, self._mode, world, self._warnings)
         return results
 
-    def metric_of_save(self, is_extra: bool) -> Metric | None:
+    def metric_of_save(self, may_lack_one: bool) -> Metric | None:
         step, run = self._trainer.state.global_step, Path(self._trainer.args.output_dir)
         is_first, self._starts_afresh = self._starts_afresh, False
         if is_first and self._setting.value is not None and any(each.metric() for each in checkpoints_in(run)):
@@ -66,7 +66,7 @@ class KeepBest:
                 f"{run} has checkpoints of an earlier run, which this one has not resumed. Under {self._setting}, "
                 "those with better metrics stay in place of this run's best. Resume, or use another output_dir."
             )
-        if self._setting.value is not None and not is_extra and step not in self._metrics:
+        if self._setting.value is not None and not may_lack_one and step not in self._metrics:
             self._warnings.once(
                 "not evaluated",
                 f"Step {step} is saved but was not evaluated, so it cannot be one of the best for {self._setting}. "

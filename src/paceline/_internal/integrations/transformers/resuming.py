@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from transformers.trainer import Trainer
 from transformers.trainer_callback import EarlyStoppingCallback, ExportableState, TrainerCallback
+from transformers.trainer_utils import has_length
 
 from paceline._internal.checkpoint.errors import DamagedCheckpointError, run_on_all_ranks
 from paceline._internal.checkpoint.trainer_format import folders, newest
@@ -123,6 +124,7 @@ class Resumed(TrainerCallback):  # type: ignore[misc]
         self._saver.keep_best.note_resume(self._checkpoint)
         if self._by_itself and not args.restore_callback_states_from_checkpoint:
             _restore_callbacks(trainer.callback_handler.callbacks, state.stateful_callbacks)
+        self._find_place_in_stream(args, state, trainer.callback_handler.train_dataloader)
         if self._record.owes_evaluation:
             self._evaluate(state, control)
             self._record = replace(self._record, owes_evaluation=False)
@@ -137,6 +139,21 @@ class Resumed(TrainerCallback):  # type: ignore[misc]
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_training_stop |= self._is_finished
+
+    def _find_place_in_stream(self, args: Any, state: Any, loader: Any) -> None:
+        """Only the loader of a global batch size counts a stream's epochs."""
+        if has_length(loader) or args.ignore_data_skip:
+            return
+        if not self._record.owes_epoch_end:
+            self._saver.epoch_ended_at = state.global_step
+        if hasattr(loader, "leave_epoch_end_to_trainer"):
+            loader.leave_epoch_end_to_trainer(self._record.owes_epoch_end)
+        elif (state.epoch or 0) >= 1 and state.global_step < state.max_steps:
+            process.warn(
+                "Trainer finds its place in an iterable dataset only within the first epoch, and this checkpoint is "
+                "from a later one. So the data starts again at its beginning. A run with --global_batch_size resumes "
+                "at the right sample."
+            )
 
     def _evaluate(self, state: Any, control: Any) -> None:
         """The checkpoint is saved again afterwards, and Trainer takes its random state from that."""

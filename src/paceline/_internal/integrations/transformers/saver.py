@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy, deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,7 @@ class Saver:
         record: Goes into the next checkpoints.
         damaged: The checkpoints that the resume has passed over.
         saves: How many have begun.
+        epoch_ended_at: The step after which Trainer has last ended an epoch.
     """
 
     def __init__(self, trainer: Any, is_training: bool = True) -> None:
@@ -76,6 +77,7 @@ class Saver:
         self.record, self.in_background, self.saves = Record(), False, 0
         self.keep_best, self._announced = KeepBest(trainer), 0
         self.damaged: list[TrainerFolder] = []
+        self.epoch_ended_at: int | None = None
         # Outside `train()`, Paceline gets to see only Trainer's own part of a save.
         self._is_training = is_training
         self._overrides = overrides_of(trainer, private.SAVE_CHECKPOINT) if is_training else []
@@ -98,6 +100,7 @@ class Saver:
             if hasattr(trainer, private.ROTATE):
                 stack.enter_context(extended(trainer, private.ROTATE, self.rotate))
             stack.enter_context(extended(handler, "on_save", self._on_save))
+            stack.enter_context(extended(handler, "on_epoch_end", self._on_epoch_end))
             stack.enter_context(extended(handler, "on_train_end", self._on_train_end))
             for module in (trainer_module, trainer_utils):
                 stack.enter_context(replaced(module, "shutil", RemovingWhole(self.keep_best.names_in)))
@@ -136,7 +139,7 @@ class Saver:
         trainer, save = self.trainer, self._current
         if save is None:
             return self._save(partial(self.stage, write_files), *args, **kwargs)
-        metric = self.keep_best.metric_of_save(save.record.is_extra)
+        metric = self.keep_best.metric_of_save(save.record.is_extra or save.record.owes_evaluation)
         transaction = Transaction(save.folder, self.world, on_each_node=True, metric=metric)
         if are_done_before_super(self._overrides) and not save.folder.path.exists():
             save.folder.unfinished.remove()
@@ -172,6 +175,10 @@ class Saver:
         args = tuple(_in_place(save, each) for each in args)
         return save.rotations.append(partial(rotate, *args, **{key: _in_place(save, kwargs[key]) for key in kwargs}))
 
+    def final_path(self, path: str) -> str:
+        """Where something in the staged folder will be after the commit."""
+        return path if self._current is None else str(_in_place(self._current, path))
+
     def name_best(self) -> None:
         """Trainer has looked for the best checkpoint beside the staged one.
 
@@ -196,7 +203,10 @@ class Saver:
         run_dir = os.fspath(getattr(trainer, private.OUTPUT_DIR)(trial=args[1] if args[1:] else kwargs.get("trial")))
         folder = TrainerFolder(Path(run_dir, f"checkpoint-{trainer.state.global_step}"))
         blocks = not self.in_background or self.world.any(self._needs_the_folder())
-        save = _Save(folder, run_dir, self.record, None if blocks else background_group(self.world), False)
+        loader, has_ended = trainer.callback_handler.train_dataloader, self.epoch_ended_at == trainer.state.global_step
+        is_stream = self._is_training and not trainer_utils.has_length(loader)
+        record = replace(self.record, owes_epoch_end=is_stream and not has_ended)
+        save = _Save(folder, run_dir, record, None if blocks else background_group(self.world), False)
         save.best_before = trainer.state.best_model_checkpoint
         while self.damaged:
             run_on_all_ranks(self.world, _OPERATION, self.damaged.pop().set_aside)
@@ -288,6 +298,10 @@ class Saver:
             self._rotate(self._latest)
         return control
 
+    def _on_epoch_end(self, on_epoch_end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.epoch_ended_at = self.trainer.state.global_step
+        return on_epoch_end(*args, **kwargs)
+
     def _on_train_end(self, on_train_end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.wait()  # Optuna's pruning calls this on the main process alone.
         self.poll()
@@ -315,6 +329,14 @@ class Saver:
         finally:
             for stager in self._stagers:
                 stager.release()
+
+
+def announce_save(trainer: Any, folder: str | os.PathLike[str]) -> None:
+    """Trainer saves weights without the Accelerator, whose callbacks compare the replicas first."""
+    path = os.fspath(folder)
+    for saver in active:
+        path = saver.final_path(path)
+    trainer.accelerator._loop.before_save(path)
 
 
 def _take_stamps(save: _Save) -> None:

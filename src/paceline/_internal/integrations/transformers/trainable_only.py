@@ -23,6 +23,7 @@ from paceline._internal.core.transformers_private import saving as private
 from paceline._internal.core.transformers_private.trainer import LOAD_OPTIMIZER
 from paceline._internal.integrations.transformers.overrides import extended, replaced
 from paceline._internal.integrations.transformers.patches import Patch
+from paceline._internal.integrations.transformers.saver import announce_save
 from paceline._internal.integrations.transformers.zero_layouts import saved_weights, zero_tag
 from paceline._internal.runtime import process
 from paceline._internal.strategies.state.access import StateAccess
@@ -75,7 +76,7 @@ def _save(save: Callable[..., Any], trainer: Any, model: Any, trial: Any, *args:
             return save_checkpoint(*args, **kwargs | {"exclude_frozen_parameters": bool(left_out)})
 
     def save_no_model(*_: Any, **__: Any) -> None:
-        trainer.accelerator._loop.before_save(folder)
+        announce_save(trainer, folder)
 
     with ExitStack() as stack:
         if trainer.is_deepspeed_enabled:

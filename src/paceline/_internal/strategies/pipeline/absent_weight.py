@@ -34,7 +34,7 @@ class AbsentWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            result = super().__torch_function__(function, types, args, kwargs)
+            result = super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         except NotImplementedError as error:
             raise UsageError(f"A weight of another stage of the pipeline was read. {_CURE}") from error
         return result.as_subclass(torch.Tensor) if isinstance(result, cls) and not result.is_meta else result

@@ -54,6 +54,7 @@ class _Epochs:
 
     current: int = 0
     hidden: int = 0
+    owes_end: bool = False
 
 
 class StepLoader(PreparedLoader):
@@ -75,6 +76,10 @@ class StepLoader(PreparedLoader):
     def set_epoch(self, epoch: int) -> None:
         self._epochs.current = epoch
         self.prepared.set_epoch(epoch + self._epochs.hidden)
+
+    def leave_epoch_end_to_trainer(self, is_owed: bool) -> None:
+        """If a stream ends with the last skipped step, Trainer may still have to evaluate and save for that epoch."""
+        self._epochs.owes_end = is_owed
 
     def skipping(self, batches: int) -> StepLoader:
         clone = StepLoader.__new__(StepLoader)
@@ -104,6 +109,6 @@ class StepLoader(PreparedLoader):
                 else:
                     has_arrived = True
                     yield batch
-            if has_arrived or steps == steps_before or has_length(self):
+            if has_arrived or steps == steps_before or has_length(self) or (not steps and self._epochs.owes_end):
                 return
             self._epochs.hidden += 1
