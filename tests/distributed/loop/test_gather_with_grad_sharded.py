@@ -1,6 +1,5 @@
 """`gather(with_grad=True)` where ranks share their data, and under ZeRO."""
 
-import deepspeed  # noqa: F401
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -30,7 +29,7 @@ def check(options, data_shards):
     assert_weights(accelerator, model, plain.state_dict())
 
 
-@cases.on(4)
+@cases.on(4, needs=["deepspeed"])
 def test_tensor_parallelism_and_zero():
     check(layout(tp_size=2, dp_shard_size=2), 2)
     check(zero(3, {"zero_allow_untested_optimizer": True}, gradient_clipping=0), 4)

@@ -4,7 +4,6 @@ import os
 import tempfile
 from pathlib import Path
 
-import deepspeed
 import pytest
 import torch
 
@@ -14,6 +13,7 @@ from tests.support.averages import DECAY, Run, assert_close, by_hand
 from tests.support.harness import Cases
 from tests.support.sharding import STRATEGIES, adamw, layout, llama, rank, samples, zero
 
+deepspeed = pytest.importorskip("deepspeed")
 cases = Cases(__file__)
 pytestmark = pytest.mark.slow
 
