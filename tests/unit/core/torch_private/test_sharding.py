@@ -14,7 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paceline._internal.checkpoint.dcp import read_metadata
 from paceline._internal.core.torch_private import dcp, ddp, fsdp
-from paceline._internal.core.torch_private.context_parallel import prepare_ring_attention
+from paceline._internal.core.torch_private.context_parallel import (
+    length_before_last_was_dropped,
+    prepare_ring_attention,
+)
 from paceline._internal.core.torch_private.dtensor import is_dtensor, local_slices, local_tensor
 from paceline._internal.core.torch_private.grad_scaler import UnscalingGradScaler
 
@@ -123,6 +126,12 @@ def test_fsdp(mesh):
     assert set(gathered) == set(model.parameters()) and set(gathered.values()) == shards
     loss.backward()
     assert fsdp.awaiting_reduction([model]) == shards
+
+
+def test_a_slice_in_the_graph():
+    tensor = torch.ones(2, 5, 3, requires_grad=True)
+    found = [tensor[:, :-1], tensor[:, 1:], tensor[:-1], tensor[..., :-1], tensor * 2]
+    assert [length_before_last_was_dropped(each.grad_fn) for each in found] == [5, None, None, None, None]
 
 
 def test_context_parallel(mesh):

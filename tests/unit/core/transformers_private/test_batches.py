@@ -11,6 +11,7 @@ def test_trainer_has_the_methods_and_calls_them():
     firsts = {private.SAVE_RANDOM_STATE: "output_dir"}
     if transformers_is_at_least("4.57"):
         firsts[private.COUNT_ITEMS] = "batch_samples"
+        firsts[private.SPLIT_INPUTS] = "model"
     for name, first in firsts.items():
         assert list(inspect.signature(getattr(trainer, name)).parameters)[1] == first
         assert f"self.{name}(" in inspect.getsource(trainer)

@@ -21,6 +21,13 @@ def prepare_ring_attention(method: str) -> None:
     _internals().set_rotate_method(method)
 
 
+def length_before_last_was_dropped(node: Any) -> int | None:
+    """The size of dimension 1 of `tensor`, if this node of autograd's graph is that of `tensor[:, :-1]`."""
+    # Some releases give the end as an unsigned number.
+    is_it = node.name() == "SliceBackward0" and node._saved_dim == 1 and node._saved_end in (-1, 2**64 - 1)
+    return int(node._saved_self_sym_sizes[1]) if is_it else None
+
+
 @functools.cache
 def _internals() -> Any:
     module = sys.modules[inspect.unwrap(context_parallel).__globals__["__name__"]]  # It moves between versions.

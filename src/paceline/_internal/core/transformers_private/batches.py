@@ -6,6 +6,8 @@ from typing import Any
 
 # `(trainer, batch_samples, device)` counts labels, in training and in evaluation. It came with transformers 4.57.
 COUNT_ITEMS = "_get_num_items_in_batch"
+# `(trainer, model, inputs)` returns a function that opens the block of context parallelism, and the inputs for it.
+SPLIT_INPUTS = "_prepare_context_parallel_inputs"
 # `(trainer, output_dir)` runs on every rank, in each save that can be resumed from.
 SAVE_RANDOM_STATE = "_save_rng_state"
 

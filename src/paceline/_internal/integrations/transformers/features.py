@@ -56,7 +56,7 @@ FEATURES = (
     Feature("pipeline", "Counting the tokens and saving the weights of a pipeline"),
     Feature("global_batch", "Training with a global batch size"),
     Feature("fetching_ahead", "Leaving the right repeats out of gather(with_grad=True)"),
-    Feature("context_parallel", "Joining the evaluation loss of a split sequence"),
+    Feature("context_parallel", "Joining the losses and predictions of a split sequence"),
     Feature("clipping", "Clipping gradients that are sharded in several ways"),
     Feature("packing", "Letting SFTTrainer pack sequences under cp_size", "trl.trainer.sft_trainer"),
     Feature("optimize", "Recording the decisions of optimize in checkpoints"),

@@ -26,7 +26,7 @@ from paceline._internal.runtime.distributed.mesh import Mesh, connected, mesh_of
 from paceline._internal.runtime.process import DistributedContext
 from paceline._internal.strategies.base import RunShape, StrategyOptions
 from paceline._internal.strategies.fsdp import gradients
-from paceline._internal.strategies.fsdp.context_parallel import split_sequences
+from paceline._internal.strategies.fsdp.context_parallel import check_loss, split_sequences
 from paceline._internal.strategies.fsdp.expert_dispatch import spread_experts
 from paceline._internal.strategies.fsdp.expert_plan import has_experts, refuse_without_experts
 from paceline._internal.strategies.fsdp.parallelize import shard_model
@@ -183,6 +183,7 @@ class FSDPStrategy(ShardedStrategyBase):
         self._partly_whole.clear()
 
     def backward(self, loss: torch.Tensor, is_last: bool, **kwargs: Any) -> None:
+        check_loss(loss)
         loss.backward(**kwargs)
         self._average_whole_weights()
         self._has_averaged = not self._unsynced

@@ -1,0 +1,150 @@
+"""Trainer under `cp_size`, with losses and metrics from outside the model. The reference is plain PyTorch."""
+
+import copy
+import functools
+import gc
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.nn.functional import cross_entropy
+from transformers import Trainer, TrainingArguments
+
+from paceline import ParallelismConfig
+from tests.support import trainer_runs
+from tests.support.harness import Cases
+from tests.support.sharding import assert_weights
+from tests.support.split_sequences import batch_of, model_of
+from tests.support.trainers import global_batch_size
+from tests.support.versions import forget_training_arguments, needs_transformers, transformers_is_at_least
+
+cases = Cases(__file__)
+SETTINGS = {
+    "per_device_train_batch_size": 4,
+    "per_device_eval_batch_size": 4,
+    "max_steps": 1,
+    "logging_steps": 1,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "max_grad_norm": 0.0,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "use_cpu": True,
+    "report_to": "none",
+}
+
+
+def samples(batch):
+    return [{name: each[row] for name, each in batch.items()} for row in range(4)]
+
+
+def settings(**changes):
+    needs_transformers("4.57")
+    gc.freeze()  # Trainer collects garbage at every start.
+    forget_training_arguments()
+    split = {"parallelism_config": ParallelismConfig(cp_size=2)}
+    return SETTINGS | trainer_runs.strategy_options("FSDP") | split | changes
+
+
+def build(folder, model, batch, given=None, **changes):
+    arguments = TrainingArguments(str(folder), **settings(**changes))
+    return Trainer(model, arguments, train_dataset=samples(batch), eval_dataset=samples(batch), **given or {})
+
+
+def assert_follows_plain(make, model, batch, loss_of=lambda outputs, labels: outputs.loss):
+    reference, trainer = copy.deepcopy(model), make(model, batch)
+    loss = loss_of(reference(**batch), batch.get("labels"))
+    loss.backward()
+    torch.optim.SGD(reference.parameters(), 0.1).step()
+    torch.testing.assert_close(trainer.train().training_loss, loss.item(), atol=1e-4, rtol=0)
+    assert_weights(trainer.accelerator, trainer.model, reference.state_dict())
+    outputs = reference(**batch)
+    if transformers_is_at_least("5"):
+        expected = loss_of(outputs, batch.get("labels")).item()
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
+    return trainer, outputs
+
+
+def mean_loss(outputs, labels, num_items_in_batch=None, **options):
+    return cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:], **options)
+
+
+def summed_loss(outputs, labels, num_items_in_batch):
+    if num_items_in_batch is None:  # SFTTrainer's evaluation.
+        return mean_loss(outputs, labels)
+    return mean_loss(outputs, labels, reduction="sum") / num_items_in_batch
+
+
+def smoothed_loss(outputs, labels):
+    return mean_loss(outputs, labels, label_smoothing=0.1)
+
+
+def adapted():
+    lora = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    return get_peft_model(model_of(), lora)
+
+
+@cases.on(2)
+def test_a_loss_function_and_metrics_get_whole_sequences(folder):
+    seen, batch = [], batch_of()
+    given = {"compute_loss_func": summed_loss, "compute_metrics": lambda prediction: seen.append(prediction) or {}}
+    trainer, outputs = assert_follows_plain(
+        lambda *task: build(folder, *task, given, include_for_metrics=["inputs"]), model_of(), batch, mean_loss
+    )
+    is_real, predicted = batch["attention_mask"].bool(), trainer.predict(samples(batch))
+    for each in (seen[0], predicted):
+        torch.testing.assert_close(torch.tensor(each.predictions)[is_real], outputs.logits[is_real])
+        assert each.label_ids.tolist() == batch["labels"].tolist()
+    assert seen[0].inputs.tolist() == batch["input_ids"].tolist()
+    assert trainer.compute_loss_func is summed_loss
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_each_way_to_count_the_labels(folder):
+    def check(**changes):
+        for function in (summed_loss, mean_loss):
+            make = functools.partial(build, folder, given={"compute_loss_func": function}, **changes)
+            assert_follows_plain(make, model_of(), batch_of(), mean_loss)
+        make = functools.partial(build, folder, label_smoothing_factor=0.1, **changes)
+        assert_follows_plain(make, adapted(), batch_of(), smoothed_loss)
+
+    check()
+    check(average_tokens_across_devices=False)
+    with global_batch_size(4):
+        check()
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_other_heads_and_positions(folder):
+    make = functools.partial(build, folder)
+    for head in ("SequenceClassification", "TokenClassification", "QuestionAnswering"):
+        trainer, outputs = assert_follows_plain(make, model_of(head=head), batch_of(head))
+        predicted = trainer.predict(samples(batch_of(head))).predictions
+        expected = outputs.logits if "logits" in outputs else torch.stack([outputs.start_logits, outputs.end_logits])
+        torch.testing.assert_close(torch.tensor(predicted), expected)
+    opt = model_of("opt", ffn_dim=8, word_embed_proj_dim=16, init_std=0.2, tie_word_embeddings=False)
+    assert_follows_plain(make, opt, batch_of(side="left"))
+
+
+@pytest.mark.slow
+@cases.on(2, needs=["trl"])
+def test_sft_trainer(folder):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    needs_transformers("5")
+    batch = batch_of()
+    data = Dataset.from_list([{"input_ids": [each for each in row if each]} for row in batch["input_ids"].tolist()])
+    for given, changes, loss_of in [
+        ({}, {}, mean_loss),
+        ({"compute_loss_func": summed_loss}, {}, mean_loss),
+        ({"compute_loss_func": mean_loss}, {}, mean_loss),
+        ({}, {"label_smoothing_factor": 0.1}, smoothed_loss),
+    ]:
+        arguments = SFTConfig(str(folder), bf16=False, loss_type="nll", **settings(**changes))
+        given |= {"args": arguments, "processing_class": trainer_runs.tokenizer()}
+        make = lambda model, _: SFTTrainer(model, train_dataset=data, eval_dataset=data, **given)  # noqa: B023, E731
+        trainer, _ = assert_follows_plain(make, model_of(), batch, loss_of)
+        assert trainer.state.log_history[0]["num_tokens"] == batch["attention_mask"].sum()
