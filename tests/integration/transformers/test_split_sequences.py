@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.functional import cross_entropy
 from transformers import Trainer, TrainingArguments
 
-from paceline import ParallelismConfig
+from paceline import PacelineError, ParallelismConfig
 from tests.support import trainer_runs
 from tests.support.harness import Cases
 from tests.support.sharding import assert_weights
@@ -148,3 +148,27 @@ def test_sft_trainer(folder):
         make = lambda model, _: SFTTrainer(model, train_dataset=data, eval_dataset=data, **given)  # noqa: B023, E731
         trainer, _ = assert_follows_plain(make, model_of(), batch, loss_of)
         assert trainer.state.log_history[0]["num_tokens"] == batch["attention_mask"].sum()
+
+
+@pytest.mark.slow
+@cases.on(2, needs=["trl"])
+def test_trls_losses_on_pairs(folder):
+    import trl
+
+    def build_for(kind, model, **given):
+        arguments = getattr(trl, f"{kind}Config")(str(folder), bf16=False, pad_to_multiple_of=4, **settings())
+        given |= {"args": arguments, "processing_class": trainer_runs.tokenizer()}
+        return getattr(trl, f"{kind}Trainer")(model, train_dataset=trainer_runs.texts_for(kind).take(4), **given)
+
+    needs_transformers("5")
+    for kind in ("DPO", "KTO"):
+        with pytest.raises(PacelineError, match=f"{kind}Trainer.compute_loss needs whole sequences"):
+            build_for(kind, model_of(), ref_model=model_of()).train()
+    trainer = build_for("Reward", model_of(head="SequenceClassification", num_labels=1))
+    reference = copy.deepcopy(trainer.model)
+    chosen, rejected = reference(**trainer.data_collator(list(trainer.train_dataset))).logits.chunk(2)
+    loss = -torch.nn.functional.logsigmoid(chosen - rejected).mean()
+    loss.backward()
+    torch.optim.SGD(reference.parameters(), 0.1).step()
+    assert trainer.train().training_loss == pytest.approx(loss.item(), abs=1e-4)
+    assert_weights(trainer.accelerator, trainer.model, reference.state_dict())

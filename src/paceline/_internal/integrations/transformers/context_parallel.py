@@ -13,12 +13,15 @@ from typing import Any
 from torch import Tensor
 from transformers.trainer import Trainer
 
+from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.core.transformers_private.batches import COUNT_ITEMS, SPLIT_INPUTS
 from paceline._internal.integrations.transformers.overrides import extended, overrides_of, package_of, replaced
 from paceline._internal.integrations.transformers.patches import Patch
 from paceline._internal.strategies.fsdp.context_parallel import current_parts
 from paceline._internal.strategies.fsdp.context_positions import own_counting
 from paceline._internal.strategies.fsdp.sequence_parts import Parts
+
+_TRL_LOSSES = ("SFTTrainer.compute_loss", "RewardTrainer.compute_loss")
 
 
 def is_wanted(trainer: Any) -> bool:
@@ -54,6 +57,7 @@ def _layout(parts: Parts, inputs: Mapping[str, Any]) -> tuple[int, bool]:
 def _split(prepare: Callable[..., Any], trainer: Any, model: Any, inputs: Any) -> Any:
     if not is_wanted(trainer):
         return prepare(trainer, model, inputs)
+    _check_trl_loss(trainer)
     tokens, labels, aside = inputs.get("input_ids"), inputs.get("labels"), {}
     if isinstance(tokens, Tensor) and isinstance(labels, Tensor) and labels.shape[:2] != tokens.shape[:2]:
         aside["labels"] = inputs.pop("labels")  # Trainer would shift and split a label of a whole sample.
@@ -63,6 +67,16 @@ def _split(prepare: Callable[..., Any], trainer: Any, model: Any, inputs: Any) -
     if not has_positions and own_counting(model):  # Trainer has counted from 0.
         del inputs["position_ids"]
     return functools.partial(_block, trainer, open_block, inputs), inputs
+
+
+def _check_trl_loss(trainer: Any) -> None:
+    """The others add up a sequence's log-probabilities, or shift its logits, by themselves."""
+    for each in overrides_of(trainer, "compute_loss"):
+        if package_of(each) == "trl" and each.__qualname__ not in _TRL_LOSSES:
+            raise UnsupportedError(
+                f"{each.__qualname__} needs whole sequences, and under cp_size it would get each rank's part. "
+                "Use dp_shard_size or tp_size instead of cp_size."
+            )
 
 
 @contextmanager
