@@ -76,15 +76,17 @@ def sleeps_before_its_experts():
         def forward(self, tokens, indices, weights):
             return tokens * self.weight[indices[:, 0]] * weights
 
-    class Mixture(torch.nn.ModuleDict):
+    class Mixture(torch.nn.Module):
         def forward(self, tokens):
             if accelerator.process_index == 1:
                 until_reported()  # here: before the experts
-            return self["experts"](tokens, torch.ones(1, 1).long(), torch.ones(1, 1))
+            return self.experts(tokens, torch.ones(1, 1).long(), torch.ones(1, 1))
 
     layout = ParallelismConfig(ep_size=2, ep_handler=TorchExpertParallelConfig(["experts"]))
     accelerator = Accelerator(parallelism_config=layout)
-    accelerator.prepare(Mixture({"experts": Experts(2, 2)}))(torch.ones(1, 2))
+    model = Mixture()
+    model.experts = Experts(2, 2)
+    accelerator.prepare(model)(torch.ones(1, 2))
 
 
 @scenario()

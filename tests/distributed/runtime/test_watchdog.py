@@ -43,7 +43,7 @@ def entry(output, start):
 
 def test_a_sleeping_rank_is_reported_once_with_its_line_and_the_job_goes_on(outcome):
     codes, output = outcome("sleeps")
-    assert codes == [0, 0, 0] and output.count("has waited") == 1, output
+    assert codes == [0, 0, 0] and output.count(" s for other ranks") == 1, output
     assert line("sleeps") in entry(output, "Rank 1: busy")
     assert line("gathers") in entry(output, "Ranks 0, 2: waiting in gather")
 
