@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import cross_entropy
 
 import paceline
 from paceline import Accelerator, FullyShardedDataParallelPlugin
+from paceline._internal.strategies.fsdp import context_warnings
 from tests.support.harness import Cases
 from tests.support.sharding import layout
 from tests.support.split_sequences import LENGTH, batch_of, model_of
@@ -81,12 +83,23 @@ class Pooling(transformers.LlamaPreTrainedModel):
 
 class ShiftingByItself(transformers.LlamaForCausalLM):
     def forward(self, input_ids, attention_mask, labels):
+        logits, shift_labels = super().forward(input_ids, attention_mask).logits, labels[:, 1:]
+        return cross_entropy(logits[:, :-1].transpose(1, 2), shift_labels)
+
+
+class WithLastToken(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **options):
         logits = super().forward(input_ids, attention_mask).logits
-        return cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
+        return self.loss_function(logits, labels, 32, **options) + logits[:, -1].square().mean()
+
+
+class ByToken(Pooling):
+    def forward(self, input_ids, **options):
+        return self.score(self.body(input_ids, **options)[0]).flatten()
 
 
 class AttendingByItself(Pooling):
-    def forward(self, input_ids, attention_mask):
+    def forward(self, input_ids, attention_mask, labels):
         hidden = self.body(input_ids, attention_mask)[0][:, None]
         return torch.nn.functional.scaled_dot_product_attention(hidden, hidden, hidden, is_causal=True)
 
@@ -94,7 +107,7 @@ class AttendingByItself(Pooling):
 @pytest.mark.slow
 @cases.on(2)
 def test_a_head_with_attention_of_its_own_is_refused():
-    accelerator, batch = Accelerator(**layout(cp_size=2)), batch_of(None)
+    accelerator, batch = Accelerator(**layout(cp_size=2)), batch_of()
     with pytest.raises(paceline.PacelineError, match="attention by itself"), block(accelerator, batch):
         AttendingByItself(model_of().config)(**batch)
 
@@ -104,7 +117,8 @@ def test_a_head_with_attention_of_its_own_is_refused():
 def test_rarer_heads():
     head, config = "SequenceClassification", model_of().config
     assert_follows_plain(Pooling(config), batch_of(head), lambda model, batch: model(**batch))
-    assert_follows_plain(ShiftingByItself(config), batch_of(), lambda model, batch: model(**batch))
+    for kind in (ShiftingByItself, WithLastToken):
+        assert_follows_plain(kind(config), batch_of(), lambda model, batch: model(**batch))
     assert_follows_plain(model_of(), batch_of(None), lambda model, batch: model(**batch, logits_to_keep=3)[0].mean())
     assert_follows_plain(model_of("gpt2", head), batch_of(head, "left"))
     assert_follows_plain(get_peft_model(model_of(head=head), lora("SEQ_CLS")), batch_of(head))
@@ -114,6 +128,41 @@ def test_rarer_heads():
     recomputing = model_of(head="QuestionAnswering")
     recomputing.gradient_checkpointing_enable()
     assert_follows_plain(recomputing, batch_of("QuestionAnswering"))
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_a_head_of_ones_own_without_labels_runs_on_the_part():
+    accelerator, reference = Accelerator(**layout(cp_size=2)), ByToken(model_of().config)
+    batch = {"input_ids": batch_of()["input_ids"], "targets": torch.linspace(0, 1, 8 * LENGTH).view(4, LENGTH, 2)}
+    model = accelerator.prepare(copy.deepcopy(reference))
+    (reference(batch["input_ids"]) - batch["targets"].flatten()).square().mean().backward()
+    with accelerator.maybe_context_parallel(list(batch.values()), [1, 1]):
+        accelerator.backward((model(batch["input_ids"]) - batch["targets"].flatten()).square().mean())
+    assert_gradients(model, reference)
+
+
+@cases.on(2)
+def test_pooling_over_a_part_warns():
+    accelerator, batch = Accelerator(**layout(cp_size=2)), batch_of(None)
+    model = accelerator.prepare(model_of())
+    wrong = [
+        lambda logits: logits.mean(1).sum(),
+        lambda logits: logits[:, -1].sum(),
+        lambda logits: logits[torch.arange(4), torch.arange(4)].sum(),
+        lambda logits: logits.max(1).values.sum(),
+        lambda logits: logits[..., 0].sum(1).sigmoid().mean(),
+    ]
+    right = [
+        lambda logits: logits.square().mean(),
+        lambda logits: (logits.logsumexp(-1).sum(1) / LENGTH).mean(),
+        lambda logits: logits[batch["attention_mask"].bool()].sum(),
+        lambda logits: logits.gather(2, batch["input_ids"][..., None]).sum(),
+    ]
+    for loss_of in wrong + right:
+        with mock.patch.object(context_warnings, "_warnings") as said, block(accelerator, batch):
+            accelerator.backward(loss_of(model(**batch).logits))
+        assert {each.args[0] for each in said.once.call_args_list} == ({"pool"} if loss_of in wrong else set())
 
 
 @pytest.mark.slow
@@ -154,12 +203,17 @@ def test_other_ways_to_call_a_model():
     accelerator, teacher, batch = Accelerator(**layout(cp_size=2)), model_of(), batch_of(side="left")
     model, whole, own = accelerator.prepare(model_of()), copy.deepcopy(batch), torch.arange(LENGTH)[None]
     loss, hidden = teacher(**batch).loss, teacher.model(batch["input_ids"]).last_hidden_state
+    unseen, prompt = model_of(), torch.arange(3, 8)[None]
+    generated = teacher.generate(prompt, max_new_tokens=2, do_sample=False)
     with block(accelerator, batch | {"own": own}), torch.no_grad():
-        for each in (teacher(**batch), teacher(**whole), model.forward(**batch)):
+        for each in (teacher(**batch), teacher(**whole), model.forward(**batch), unseen.forward(**batch)):
             torch.testing.assert_close(each.loss, loss)
         torch.testing.assert_close(model.model(batch["input_ids"]).last_hidden_state, hidden[:, own[0]])
         with pytest.raises(paceline.PacelineError, match="has not been split"):
             teacher(batch["input_ids"][:, :-1])
+        with pytest.raises(paceline.PacelineError, match="not among the buffers"):
+            teacher(torch.arange(LENGTH // 2)[None])
+        assert teacher.generate(prompt, max_new_tokens=2, do_sample=False).equal(generated)
     assert "forward" not in vars(teacher) and "__call__" not in vars(transformers.PreTrainedModel)
     torch.testing.assert_close(teacher(**batch).loss, loss)
 

@@ -9,12 +9,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn.functional import cross_entropy
 from transformers import Trainer, TrainingArguments
+from transformers.modeling_outputs import SequenceClassifierOutput
 
 from paceline import PacelineError, ParallelismConfig
 from tests.support import trainer_runs
 from tests.support.harness import Cases
 from tests.support.sharding import assert_weights
-from tests.support.split_sequences import batch_of, model_of
+from tests.support.split_sequences import LENGTH, batch_of, model_of
 from tests.support.trainers import global_batch_size
 from tests.support.versions import forget_training_arguments, needs_transformers, transformers_is_at_least
 
@@ -46,18 +47,21 @@ def settings(**changes):
     return SETTINGS | trainer_runs.strategy_options("FSDP") | split | changes
 
 
-def build(folder, model, batch, given=None, **changes):
+def build(folder, model, batch, given=None, kind=Trainer, **changes):
     arguments = TrainingArguments(str(folder), **settings(**changes))
-    return Trainer(model, arguments, train_dataset=samples(batch), eval_dataset=samples(batch), **given or {})
+    return kind(model, arguments, train_dataset=samples(batch), eval_dataset=samples(batch), **given or {})
 
 
-def assert_follows_plain(make, model, batch, loss_of=lambda outputs, labels: outputs.loss):
-    reference, trainer = copy.deepcopy(model), make(model, batch)
-    loss = loss_of(reference(**batch), batch.get("labels"))
+def assert_takes_step(trainer, reference, loss):
     loss.backward()
     torch.optim.SGD(reference.parameters(), 0.1).step()
     torch.testing.assert_close(trainer.train().training_loss, loss.item(), atol=1e-4, rtol=0)
     assert_weights(trainer.accelerator, trainer.model, reference.state_dict())
+
+
+def assert_follows_plain(make, model, batch, loss_of=lambda outputs, labels: outputs.loss):
+    reference, trainer = copy.deepcopy(model), make(model, batch)
+    assert_takes_step(trainer, reference, loss_of(reference(**batch), batch.get("labels")))
     outputs = reference(**batch)
     if transformers_is_at_least("5"):
         expected = loss_of(outputs, batch.get("labels")).item()
@@ -161,14 +165,118 @@ def test_trls_losses_on_pairs(folder):
         return getattr(trl, f"{kind}Trainer")(model, train_dataset=trainer_runs.texts_for(kind).take(4), **given)
 
     needs_transformers("5")
-    for kind in ("DPO", "KTO"):
-        with pytest.raises(PacelineError, match=f"{kind}Trainer.compute_loss needs whole sequences"):
-            build_for(kind, model_of(), ref_model=model_of()).train()
-    trainer = build_for("Reward", model_of(head="SequenceClassification", num_labels=1))
-    reference = copy.deepcopy(trainer.model)
-    chosen, rejected = reference(**trainer.data_collator(list(trainer.train_dataset))).logits.chunk(2)
-    loss = -torch.nn.functional.logsigmoid(chosen - rejected).mean()
-    loss.backward()
-    torch.optim.SGD(reference.parameters(), 0.1).step()
-    assert trainer.train().training_loss == pytest.approx(loss.item(), abs=1e-4)
-    assert_weights(trainer.accelerator, trainer.model, reference.state_dict())
+    with pytest.raises(PacelineError, match=r"KTOTrainer\.compute_loss runs the model on other sequences"):
+        build_for("KTO", model_of(), ref_model=model_of()).train()
+
+    def rewards(model, batch):
+        return model(**batch).logits
+
+    def log_ratios(model, batch):
+        def total(each):
+            logits = each(batch["input_ids"], batch["attention_mask"]).logits[:, :-1].transpose(1, 2)
+            losses = cross_entropy(logits, batch["input_ids"][:, 1:], reduction="none")
+            return -(losses * batch["completion_mask"][:, 1:]).sum(1)
+
+        return 0.1 * (total(model) - total(model_of(initializer_range=0.1)))
+
+    for kind, model, given, score in [
+        ("Reward", model_of(head="SequenceClassification", num_labels=1), {}, rewards),
+        ("DPO", model_of(), {"ref_model": model_of(initializer_range=0.1)}, log_ratios),
+    ]:
+        reference, trainer = copy.deepcopy(model), build_for(kind, model, **given)
+        reference.config.pad_token_id = trainer_runs.tokenizer().pad_token_id
+        chosen, rejected = score(reference, trainer.data_collator(list(trainer.train_dataset))).chunk(2)
+        assert_takes_step(trainer, reference, -torch.nn.functional.logsigmoid(chosen - rejected).mean())
+
+
+class Weighting(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        return (weighted_loss(outputs, labels), outputs) if return_outputs else weighted_loss(outputs, labels)
+
+
+def weighted_loss(outputs, labels):
+    return mean_loss(outputs, labels, weight=torch.linspace(1, 5, 32))
+
+
+class Counting(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(inputs["input_ids"], inputs["attention_mask"])
+        total = cross_entropy(outputs.logits.transpose(1, 2), inputs["shift_labels"], reduction="sum")
+        loss = total / num_items_in_batch * self.accelerator.num_processes
+        return (loss, outputs) if return_outputs else loss
+
+
+class Masking(Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        inputs["labels"] = without_start(inputs["labels"])
+        return super().compute_loss(model, inputs, return_outputs=kwargs.get("return_outputs", False))
+
+
+def without_start(labels):
+    return labels.index_fill(1, torch.arange(5), -100)
+
+
+class Passing(Trainer):
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs)
+
+
+class LastToken(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.score = model_of().model, torch.nn.Linear(16, 2)
+        self.config, self._no_split_modules = self.body.config, ["LlamaDecoderLayer"]
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = self.score(self.body(input_ids, attention_mask)[0][:, -1])
+        return SequenceClassifierOutput(cross_entropy(logits, labels), logits)
+
+
+def with_router():
+    return model_of("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=1.0)
+
+
+@cases.on(2)
+def test_a_compute_loss_or_a_forward_of_ones_own(folder):
+    assert_follows_plain(functools.partial(build, folder, kind=Weighting), model_of(), batch_of(), weighted_loss)
+    assert_follows_plain(functools.partial(build, folder), LastToken(), batch_of("SequenceClassification", "left"))
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_other_subclasses(folder):
+    def check(kind, model, *loss_of, **changes):
+        assert_follows_plain(functools.partial(build, folder, kind=kind, **changes), model, batch_of(), *loss_of)
+
+    check(Counting, model_of())
+    check(Masking, model_of(), lambda outputs, labels: mean_loss(outputs, without_start(labels)))
+    check(Passing, adapted(), smoothed_loss, label_smoothing_factor=0.1)
+    for kind in (Trainer, Passing):
+        check(kind, with_router())
+        check(kind, with_router(), average_tokens_across_devices=False)
+    with global_batch_size(4):
+        check(Passing, model_of())
+        check(Weighting, model_of(), weighted_loss)
+
+
+@pytest.mark.slow
+@cases.on(4)
+def test_subclasses_with_data_shards_and_accumulation(folder):
+    needs_transformers("5")
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2}
+    for kind in (Trainer, Counting, Passing):
+        layout = ParallelismConfig(cp_size=2, dp_shard_size=2)
+        make = functools.partial(build, folder, kind=kind, parallelism_config=layout, **sizes)
+        assert_follows_plain(make, model_of(), batch_of())
+
+
+@pytest.mark.slow
+@cases.on(2)
+def test_neftune_adds_the_noise_of_whole_sequences(folder):
+    model, seen = model_of(), []
+    torch.nn.init.zeros_(model.get_input_embeddings().weight)
+    model.model.layers[0].input_layernorm.register_forward_pre_hook(lambda _, args: seen.append(args[0].abs().max()))
+    build(folder, model, batch_of(), neftune_noise_alpha=5.0).train()
+    assert 0.9 < seen[0].item() / (5.0 / (LENGTH * model.config.hidden_size) ** 0.5) <= 1.0001

@@ -17,6 +17,7 @@ from paceline._internal.core.torch_private import dcp, ddp, fsdp
 from paceline._internal.core.torch_private.context_parallel import (
     length_before_last_was_dropped,
     prepare_ring_attention,
+    shapes_around,
 )
 from paceline._internal.core.torch_private.dtensor import is_dtensor, local_slices, local_tensor
 from paceline._internal.core.torch_private.grad_scaler import UnscalingGradScaler
@@ -132,6 +133,7 @@ def test_a_slice_in_the_graph():
     tensor = torch.ones(2, 5, 3, requires_grad=True)
     found = [tensor[:, :-1], tensor[:, 1:], tensor[:-1], tensor[..., :-1], tensor * 2]
     assert [length_before_last_was_dropped(each.grad_fn) for each in found] == [5, None, None, None, None]
+    assert shapes_around(tensor.sum(1).grad_fn) == shapes_around((tensor * 2)[:, 0].grad_fn) == ((2, 5, 3), (2, 3))
 
 
 def test_context_parallel(mesh):

@@ -28,6 +28,12 @@ def length_before_last_was_dropped(node: Any) -> int | None:
     return int(node._saved_self_sym_sizes[1]) if is_it else None
 
 
+def shapes_around(node: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the first argument and of the result of the operation that this node belongs to."""
+    source, index = node.next_functions[0]
+    return tuple(source._input_metadata[index].shape) if source else (), tuple(node._input_metadata[0].shape)
+
+
 @functools.cache
 def _internals() -> Any:
     module = sys.modules[inspect.unwrap(context_parallel).__globals__["__name__"]]  # It moves between versions.

@@ -13,15 +13,13 @@ from typing import Any
 from torch import Tensor
 from transformers.trainer import Trainer
 
-from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.core.transformers_private.batches import COUNT_ITEMS, SPLIT_INPUTS
+from paceline._internal.integrations.transformers import whole_sequences
 from paceline._internal.integrations.transformers.overrides import extended, overrides_of, package_of, replaced
 from paceline._internal.integrations.transformers.patches import Patch
 from paceline._internal.strategies.fsdp.context_parallel import current_parts
 from paceline._internal.strategies.fsdp.context_positions import own_counting
 from paceline._internal.strategies.fsdp.sequence_parts import Parts
-
-_TRL_LOSSES = ("SFTTrainer.compute_loss", "RewardTrainer.compute_loss")
 
 
 def is_wanted(trainer: Any) -> bool:
@@ -51,13 +49,14 @@ class _OnWhole:
 
 def _layout(parts: Parts, inputs: Mapping[str, Any]) -> tuple[int, bool]:
     """The number of samples, and whether there is a label for each token."""
-    return len(parts.buffers[0]), any(inputs.get("labels") is each for each in parts.buffers)
+    return len(parts.buffers[0]), parts.is_buffer(inputs.get("labels"))
 
 
 def _split(prepare: Callable[..., Any], trainer: Any, model: Any, inputs: Any) -> Any:
     if not is_wanted(trainer):
         return prepare(trainer, model, inputs)
-    _check_trl_loss(trainer)
+    if whole_sequences.are_needed(trainer, inputs):
+        return whole_sequences.block_and_inputs(prepare, trainer, model, inputs)
     tokens, labels, aside = inputs.get("input_ids"), inputs.get("labels"), {}
     if isinstance(tokens, Tensor) and isinstance(labels, Tensor) and labels.shape[:2] != tokens.shape[:2]:
         aside["labels"] = inputs.pop("labels")  # Trainer would shift and split a label of a whole sample.
@@ -67,16 +66,6 @@ def _split(prepare: Callable[..., Any], trainer: Any, model: Any, inputs: Any) -
     if not has_positions and own_counting(model):  # Trainer has counted from 0.
         del inputs["position_ids"]
     return functools.partial(_block, trainer, open_block, inputs), inputs
-
-
-def _check_trl_loss(trainer: Any) -> None:
-    """The others add up a sequence's log-probabilities, or shift its logits, by themselves."""
-    for each in overrides_of(trainer, "compute_loss"):
-        if package_of(each) == "trl" and each.__qualname__ not in _TRL_LOSSES:
-            raise UnsupportedError(
-                f"{each.__qualname__} needs whole sequences, and under cp_size it would get each rank's part. "
-                "Use dp_shard_size or tp_size instead of cp_size."
-            )
 
 
 @contextmanager
@@ -127,6 +116,9 @@ def _compute_loss(
     with ExitStack() as stack:
         if (parts := current_parts()) is not None:
             multiplies = _multiplies(trainer) and num_items_in_batch is not None
+            if parts.script_has_whole:
+                given = model, inputs, return_outputs, num_items_in_batch, multiplies
+                return whole_sequences.trainers_own_loss(compute, trainer, *given)
             stack.enter_context(replaced(parts, "loss_gets_multiplied", multiplies))
         return compute(trainer, model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
 
@@ -156,7 +148,7 @@ def _predict(
 
 
 def _with_whole_outputs(compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    if (parts := current_parts()) is None:  # transformers 4 evaluates whole sequences.
+    if (parts := current_parts()) is None or parts.script_has_whole:  # transformers 4 evaluates without a block.
         return compute(model, inputs, *args, **kwargs)
     layout = _layout(parts, inputs)  # Trainer may take the labels out.
     result = compute(model, inputs, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 
 from paceline._internal.core.errors import UnsupportedError
 from paceline._internal.strategies.fsdp.context_masks import attention_layers, text_config
-from paceline._internal.strategies.fsdp.context_positions import mentions
+from paceline._internal.strategies.fsdp.context_positions import has_string, mentions
 
 
 def loaded_class(module: str, name: str) -> Any:
@@ -30,7 +31,7 @@ def is_transformer(module: nn.Module) -> bool:
     # A module of the user's that has such a config counts if it takes shifted labels, or if nothing inside it does.
     is_users = not type(module).__module__.startswith(("transformers", "peft."))
     is_model = mentions(type(module).forward, "input_ids")
-    return is_users and is_model and (mentions(type(module).forward, "shift_labels") or not inner_models(module))
+    return is_users and is_model and (asks_for_parts(module) or not inner_models(module))
 
 
 def inner_models(module: nn.Module) -> list[nn.Module]:
@@ -40,26 +41,54 @@ def inner_models(module: nn.Module) -> list[nn.Module]:
     ]
 
 
+def is_above_all_attention(model: nn.Module) -> bool:
+    """Whether the transformers models inside it do all the work that mixes tokens in layers of attention."""
+    inner = sum(len(attention_layers(each)) for each in inner_models(model))
+    return 0 < inner >= len(attention_layers(model))
+
+
+def has_own_forward(model: nn.Module) -> bool:
+    """Code that comes with a checkpoint lies in `transformers_modules`, and keeps to transformers' habits."""
+    return not _forward_class(model).__module__.startswith(("transformers", "peft."))
+
+
+def asks_for_parts(model: nn.Module) -> bool:
+    """Whether its `forward` takes shifted labels. Many that shift by themselves have a variable of that name."""
+    forward = _forward_class(model).forward
+    return takes(model, "shift_labels") or has_string(forward, "shift_labels")
+
+
+def takes(model: nn.Module, name: str) -> bool:
+    return name in inspect.signature(_forward_class(model).forward).parameters
+
+
 def head_needs_whole(model: Any, inputs: Mapping[str, Any]) -> bool:
     """Only a language model that takes shifted labels is known to treat each token by itself."""
-    inner = sum(len(attention_layers(each)) for each in inner_models(model))
-    if not inner or inner < len(attention_layers(model)):
+    if not is_above_all_attention(model):
         return False
-    kept = inputs.get("logits_to_keep", inputs.get("num_logits_to_keep"))
-    if kept is not None and (not isinstance(kept, int) or kept):
+    if keeps_some_logits(inputs):
         return True
-    kind: Any = next(each for each in type(model).__mro__ if "forward" in vars(each))
-    if mentions(kind.forward, "shift_labels") and not kind.__module__.startswith("transformers"):
-        return False
+    if has_own_forward(model):
+        return not asks_for_parts(model)
+    kind = _forward_class(model)
     if _predicts_tokens(model):
         return inputs.get("labels") is not None and not mentions(kind.forward, "loss_function")
     is_bare = kind.__module__.startswith("transformers.") and model.base_model is model
     return not is_bare
 
 
+def keeps_some_logits(inputs: Mapping[str, Any]) -> bool:
+    kept = inputs.get("logits_to_keep", inputs.get("num_logits_to_keep"))
+    return kept is not None and (not isinstance(kept, int) or kept != 0)
+
+
+def _forward_class(model: nn.Module) -> Any:
+    return next(each for each in type(model).__mro__ if "forward" in vars(each))
+
+
 def may_score_samples(model: Any, width: int) -> bool:
     """Whether a tensor of (samples, width) may belong to whole samples, although there are just as many tokens."""
-    if "QuestionAnswering" in type(model).__name__:
+    if "QuestionAnswering" in type(model).__name__ or has_own_forward(model):
         return True
     configs = model.config, text_config(model)
     widths = [getattr(each, name, None) for each in configs for name in ("num_labels", "hidden_size")]

@@ -88,6 +88,8 @@ class Masks:
         kinds = set(getattr(config, "layer_types", None) or ())
         if kinds - {"full_attention", "sliding_attention"} or not all(each.is_causal for each in layers):
             raise _refusal(model, "layers of another kind")
+        if getattr(config, "attn_temperature_tuning", False):
+            raise _refusal(model, "attention whose temperature follows the position")
 
     def hook_into(self, model: nn.Module, layer: nn.Module, until: ExitStack) -> None:
         take = functools.partial(self._take, model)

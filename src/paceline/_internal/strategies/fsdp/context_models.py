@@ -8,8 +8,9 @@ beneath it on a part.
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -31,9 +32,9 @@ from paceline._internal.strategies.fsdp.context_masks import IGNORED_LABEL, Mask
 from paceline._internal.strategies.fsdp.context_positions import own_counting, share_largest_position
 from paceline._internal.strategies.fsdp.router_loss import MeanOverRanks, balanced_over
 from paceline._internal.strategies.fsdp.sequence_parts import Parts
-from paceline._internal.strategies.fsdp.shift_warning import mark_parts
 
 _ITEMS = "num_items_in_batch"
+_BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "shift_labels", "labels")
 
 
 class _Caller(enum.Enum):
@@ -56,9 +57,13 @@ class Models:
 
     def __init__(self, parts: Parts, masks: Masks, until: ExitStack) -> None:
         self._parts, self._masks, self._until = parts, masks, until
-        self._caller = _Caller.SCRIPT
+        self._inner_caller: _Caller | None = None
         self._is_prepared: dict[nn.Module, bool] = {}
         self._hooked: set[nn.Module] = set()
+
+    @property
+    def _caller(self) -> _Caller:
+        return self._inner_caller or (_Caller.HEAD if self._parts.script_has_whole else _Caller.SCRIPT)
 
     def adopt(self, root: nn.Module, is_prepared: bool) -> None:
         for module in root.modules():
@@ -80,6 +85,22 @@ class Models:
             if kind is not None and "__call__" not in vars(kind):
                 kind.__call__ = call
                 self._until.callback(delattr, kind, "__call__")
+        losses = heads.loaded_class("transformers.loss.loss_utils", "LOSS_MAPPING") or {}
+        for name in [name for name, each in losses.items() if each is losses["ForCausalLM"]]:
+            self._until.callback(losses.__setitem__, name, losses[name])
+            losses[name] = functools.partial(self._causal_loss, losses[name])
+
+    def _causal_loss(self, function: Callable[..., Tensor], logits: Tensor, labels: Any, *args: Any, **kw: Any) -> Any:
+        """For a model whose call went unseen, since it was compiled or called as `forward`."""
+        is_part = isinstance(labels, Tensor) and labels.shape[1:] == (self._parts.length,)
+        if self._caller is not _Caller.SCRIPT or self._masks.are_off or not is_part or len(args) > 1:
+            return function(logits, labels, *args, **kw)
+        if kw.get("shift_labels") is not None:
+            return function(logits, labels, *args, **kw)
+        kw["shift_labels"] = self._shifted(labels)
+        if kw.get(_ITEMS) is not None:
+            return function(logits, labels, *args, **kw)
+        return self._mean(function(logits, labels, *args, **kw | {_ITEMS: self._mean_count(kw["shift_labels"])}))
 
     def call(self, model: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._parts.is_open or self._masks.are_off:
@@ -95,7 +116,7 @@ class Models:
             raise UnsupportedError(f"Under cp_size, give {type(model).__name__} each argument once, and by its name.")
         given = (inputs.get(name) for name in ("input_ids", "inputs_embeds", *names[: bool(args)]))
         tokens = next((each for each in given if isinstance(each, Tensor) and each.ndim > 1), None)
-        if not self._is_prepared[model] and self._caller is _Caller.SCRIPT and self._stays_whole(model, tokens):
+        if not self._is_prepared[model] and self._stays_whole(model, tokens):
             return self._on_whole(forward, args, kwargs)
         if not attention_layers(model):
             if getattr(model, "main_input_name", None) == "input_ids":
@@ -110,23 +131,34 @@ class Models:
         if self._caller is _Caller.HEAD:
             return self._below_head(model, forward, inputs, tokens)
         self._require_split({"The input": tokens})
-        if heads.head_needs_whole(model, inputs):
-            outputs = self._with_whole_head(model, forward, inputs, len(tokens))
-        else:
-            outputs = self._on_part(model, forward, inputs, tokens)
-        if not torch.compiler.is_compiling():
-            mark_parts(outputs, self._parts.length)
-        return outputs
+        if not heads.head_needs_whole(model, inputs):
+            return self._on_part(model, forward, inputs, tokens)
+        if heads.has_own_forward(model) and inputs.get("labels") is None and not heads.keeps_some_logits(inputs):
+            # The script computes the loss, on parts. Which outputs would have to be cut again can't be known.
+            if heads.takes(model, "position_ids") and inputs.get("position_ids") is None and not own_counting(model):
+                inputs["position_ids"] = self._parts.positions[None]
+            return forward(**inputs)
+        return self._with_whole_head(model, forward, inputs, tokens)
 
     def _stays_whole(self, model: nn.Module, tokens: Tensor | None) -> bool:
         """Whether a model that is not prepared has got something else than this rank's part."""
         if tokens is None or getattr(model, "main_input_name", "input_ids") != "input_ids":
             return True
-        layers = attention_layers(model)
-        if attn_implementation(text_config(model)) != "sdpa" or not any(each.is_causal for each in layers):
-            return tokens.shape[1] != self._parts.length
-        # Layers that run again in the backward pass would get ring attention.
-        return tokens.shape[1] == self._parts.whole_length and not (torch.is_grad_enabled() and _recomputes(model))
+        parts, length = self._parts, tokens.shape[1]
+        is_causal = any(each.is_causal for each in attention_layers(model))
+        can_split = is_causal and attn_implementation(text_config(model)) == "sdpa"
+        if can_split and torch.is_grad_enabled() and _recomputes(model):
+            return False  # Layers that run again in the backward pass would get ring attention.
+        if self._caller is _Caller.HEAD:
+            return not can_split or length != parts.whole_length
+        if length == parts.length and not tokens.is_floating_point() and not _is_among(tokens, parts.buffers):
+            raise SettingError(
+                f"{type(model).__name__} is not prepared, and gets {length} tokens that are not among the buffers of "
+                "maybe_context_parallel, although a part has just as many. If they are a part, put the whole among the "
+                "buffers. If not, call the model outside the block."
+            )
+        was_shifted = can_split and length == parts.length - 1 > 1
+        return length != parts.length and not was_shifted
 
     def _on_whole(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._masks.are_off = True
@@ -135,17 +167,20 @@ class Models:
         finally:
             self._masks.are_off = False
 
-    def _with_whole_head(self, model: nn.Module, forward: Forward, inputs: dict[str, Any], rows: int) -> Any:
-        parts, labels = self._parts, inputs.get("labels")
-        whole = {name: parts.whole(each) if isinstance(each, Tensor) else each for name, each in inputs.items()}
-        is_buffer = any(labels is each for each in parts.buffers)
-        if labels is not None and not is_buffer and heads.may_score_samples(model, parts.length):
+    def _with_whole_head(self, model: nn.Module, forward: Forward, inputs: dict[str, Any], tokens: Tensor) -> Any:
+        parts, labels, whole = self._parts, inputs.get("labels"), dict(inputs)
+        for name, each in inputs.items():
+            if isinstance(each, Tensor) and (name in _BY_TOKEN or each is tokens or parts.is_buffer(each)):
+                whole[name] = parts.whole(each)
+        if labels is not None and not parts.is_buffer(labels) and heads.may_score_samples(model, parts.length):
             whole["labels"] = labels  # There are as many classes as a part has tokens.
         if inputs.get(_ITEMS) is not None:
             whole[_ITEMS] = parts.items_of_whole(inputs[_ITEMS])
         with self._called_by(_Caller.HEAD):
             outputs = _with_loss(forward(**whole), parts.share_of)
-        return parts.own_outputs(outputs, rows, not heads.may_score_samples(model, parts.whole_length))
+        if heads.keeps_some_logits(inputs):
+            return outputs
+        return parts.own_outputs(outputs, len(tokens), not heads.may_score_samples(model, parts.whole_length))
 
     def _below_head(self, model: nn.Module, forward: Forward, inputs: dict[str, Any], tokens: Tensor) -> Any:
         parts = self._parts
@@ -159,7 +194,10 @@ class Models:
         own = {name: parts.own(each) if isinstance(each, Tensor) else each for name, each in inputs.items()}
         if inputs.get(_ITEMS) is not None:
             own[_ITEMS] = inputs[_ITEMS] / parts.group.size
-        outputs = parts.whole_outputs(self._on_part(model, forward, own, parts.own(tokens)), len(tokens), True)
+        outputs = self._on_part(model, forward, own, parts.own(tokens))
+        if parts.needs_only_loss and getattr(outputs, "loss", None) is not None:
+            return outputs
+        outputs = parts.whole_outputs(outputs, len(tokens), True)
         if getattr(outputs, "pooler_output", None) is not None:  # It comes from the first token.
             outputs["pooler_output"] = parts.of_all_ranks(outputs.pooler_output)[0]
         return outputs
@@ -171,9 +209,7 @@ class Models:
         self._require_split({name: inputs.get(name) for name in ("labels", "shift_labels", "position_ids")})
         labels, mask = inputs.get("labels"), inputs.pop("attention_mask", None)
         if labels is not None and labels.ndim == 2 and inputs.get("shift_labels") is None:
-            inputs["shift_labels"] = parts.own(
-                nn.functional.pad(parts.whole(labels)[:, 1:], (0, 1), value=IGNORED_LABEL)
-            )
+            inputs["shift_labels"] = self._shifted(labels)
         shifted = inputs.get("shift_labels")
         sequences = self._masks.describe(len(tokens), mask, inputs.get("position_ids"), shifted)
         if self._caller is _Caller.HEAD and mask is not None and not (real := parts.whole(mask).bool()).all():
@@ -184,16 +220,33 @@ class Models:
         if inputs.get("token_type_ids") is not None:  # Trainer leaves them whole.
             inputs["token_type_ids"] = parts.own(inputs["token_type_ids"])
         averages = shifted is not None and (inputs.get(_ITEMS) is None or self._caller is _Caller.HEAD)
-        if shifted is not None and inputs.get(_ITEMS) is None:
-            inputs[_ITEMS] = parts.group.all_reduce((shifted != IGNORED_LABEL).sum()) / parts.group.size
-        with self._masks.intercepted(model, layers, sequences) as takes_mask, self._called_by(_Caller.MODEL):
+        # Trainer takes the loss for a term of a sum, and a router's loss in it is already that of whole sequences.
+        is_term = shifted is not None and not averages and parts.loss_gets_multiplied
+        if is_term:
+            inputs[_ITEMS] = inputs[_ITEMS] / parts.group.size
+        elif shifted is not None and inputs.get(_ITEMS) is None:
+            inputs[_ITEMS] = self._mean_count(shifted)
+        with (
+            self._masks.intercepted(model, layers, sequences) as takes_mask,
+            self._called_by(_Caller.MODEL),
+            _noise_of_whole(model, parts.group.size),
+        ):
             if takes_mask:
                 # Without a mask, transformers would take the jump in this rank's positions for a document's start.
                 ones = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
                 inputs["attention_mask"] = ones if mask is None else parts.own(mask)
             outputs = self._guarded(model, forward(**inputs))
-        mean: Any = MeanOverRanks.apply
-        return _with_loss(outputs, lambda loss: mean(loss, parts.group)) if averages else outputs
+        return _with_loss(outputs, self._mean if averages else parts.share_of) if averages or is_term else outputs
+
+    def _shifted(self, labels: Tensor) -> Tensor:
+        return self._parts.own(nn.functional.pad(self._parts.whole(labels)[:, 1:], (0, 1), value=IGNORED_LABEL))
+
+    def _mean_count(self, labels: Tensor) -> Tensor:
+        return self._parts.group.all_reduce((labels != IGNORED_LABEL).sum()) / self._parts.group.size
+
+    def _mean(self, loss: Tensor) -> Tensor:
+        mean: Tensor = MeanOverRanks.apply(loss, self._parts.group)  # type: ignore[no-untyped-call]
+        return mean
 
     def _hook_into(self, model: nn.Module, layers: list[nn.Module]) -> None:
         if model in self._hooked:
@@ -231,11 +284,29 @@ class Models:
 
     @contextmanager
     def _called_by(self, caller: _Caller) -> Iterator[None]:
-        before, self._caller = self._caller, caller
+        before, self._inner_caller = self._inner_caller, caller
         try:
             yield
         finally:
-            self._caller = before
+            self._inner_caller = before
+
+
+@contextmanager
+def _noise_of_whole(model: nn.Module, size: int) -> Iterator[None]:
+    """NEFTune divides its noise by the root of the length."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            if alpha := vars(module).get("neftune_noise_alpha"):
+                undo.callback(setattr, module, "neftune_noise_alpha", alpha)
+                module.neftune_noise_alpha = alpha / size**0.5
+        yield
+
+
+def _is_among(tensor: Tensor, buffers: Sequence[Tensor]) -> bool:
+    """A copy counts, and so do some of a buffer's rows."""
+    if any(tensor.untyped_storage().data_ptr() == each.untyped_storage().data_ptr() for each in buffers):
+        return True
+    return any(each.shape == tensor.shape and torch.equal(each.to(tensor), tensor) for each in buffers)
 
 
 def _kept_for_backward(value: Any) -> Any:

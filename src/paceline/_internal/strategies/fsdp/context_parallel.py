@@ -16,8 +16,8 @@ from paceline._internal.core.torch_private.context_parallel import prepare_ring_
 from paceline._internal.runtime.distributed.mesh import Mesh
 from paceline._internal.strategies.fsdp.context_masks import Masks
 from paceline._internal.strategies.fsdp.context_models import Models
+from paceline._internal.strategies.fsdp.context_warnings import warn_if_taken_for_whole
 from paceline._internal.strategies.fsdp.sequence_parts import Parts
-from paceline._internal.strategies.fsdp.shift_warning import warn_if_shifted
 
 _RING_KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _EFFICIENT_KERNEL_BLOCK = 32  # CUDA's memory-efficient kernel pads its log-sum-exp to a multiple of this.
@@ -31,7 +31,7 @@ def current_parts() -> Parts | None:
 
 def check_loss(loss: torch.Tensor) -> None:
     if _open_blocks:
-        warn_if_shifted(loss)
+        warn_if_taken_for_whole(loss, _open_blocks[-1])
 
 
 @contextmanager

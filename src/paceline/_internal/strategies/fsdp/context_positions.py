@@ -40,6 +40,11 @@ def mentions(function: Any, name: str) -> bool:
     return code is not None and name in (*code.co_names, *code.co_varnames, *code.co_consts)
 
 
+def has_string(function: Any, string: str) -> bool:
+    """Unlike a variable of that name, a string is likely to be a key that the function looks up."""
+    return string in getattr(getattr(inspect.unwrap(function), "__code__", None), "co_consts", ())
+
+
 def _after_padding_index(padding: int, parts: Parts, tokens: Tensor, mask: Tensor | None) -> Tensor:
     """RoBERTa and its relatives."""
     if tokens.is_floating_point():

@@ -26,12 +26,15 @@ class Parts:
         buffers: The tensors that the block has cut.
         is_open: Whether the block is still running.
         loss_gets_multiplied: Whether Trainer takes the loss for one term of a sum over all processes.
+        script_has_whole: Whether the code that calls the models works on whole sequences.
+        needs_only_loss: Whether that code drops the other outputs, which then need not be made whole.
     """
 
     def __init__(self, group: Group, positions: Tensor, buffers: Sequence[Tensor]) -> None:
         self.group, self.positions, self.buffers = group, positions, buffers
         self.length, self.whole_length = len(positions), len(positions) * group.size
         self.is_open, self.loss_gets_multiplied = True, False
+        self.script_has_whole = self.needs_only_loss = False
 
     @functools.cached_property
     def order(self) -> Tensor:
@@ -55,6 +58,9 @@ class Parts:
         if whole.ndim < 2 or whole.shape[1] != self.whole_length:
             return whole
         return whole.index_select(1, self.positions.to(whole.device))
+
+    def is_buffer(self, value: Any) -> bool:
+        return any(value is each for each in self.buffers)
 
     def whole_outputs(self, outputs: Any, rows: int, flat: bool) -> Any:
         """`flat` says whether a tensor with two dimensions has a number for each token, and not for each class."""
