@@ -196,6 +196,8 @@ def _read_outcomes(folder, names, processes, note):
     log, outcomes = (folder / "log").read_text(errors="replace"), {}
     exits = {file.suffix[1:]: int(file.read_text()) for file in folder.glob("exit.*")}
     trouble = [note] * bool(note) + [_describe_exit(rank, code) for rank, code in exits.items() if code]
+    stacks = {file.suffix[1:]: file.read_text() for file in sorted(folder.glob("stacks.*"))}
+    trouble += [f"Rank {rank} was at:\n{text}" for rank, text in stacks.items() if text]
 
     def failure(lines, name):
         return Report(error="\n".join([*lines, *trouble, "Output:", log[max(log.find(heading(name)), 0) :][-12000:]]))
@@ -244,7 +246,7 @@ class _Server:
             note = self._wait([folder / f"{name}.0" for name in request["names"]], seconds_per_case, deadline)
         finally:
             if note:
-                os.kill(int(supervisor), signal.SIGUSR2)  # Every rank prints its stacks.
+                os.kill(int(supervisor), signal.SIGUSR2)  # Every rank writes down its stacks.
                 time.sleep(1)
                 kill_tree(SimpleNamespace(pid=int(supervisor)))
             self.process.stdout.readline()

@@ -60,7 +60,7 @@ def launch(request, file, folder, names, env, ranks, spawn, library, **_):
     os.environ.update(ranks[rank])
     if spawn:
         os.execv(sys.executable, [sys.executable, "-u", "-m", "tests.support.ranks", request])
-    show_stacks_on_trouble()
+    show_stacks_on_trouble(folder, rank)
     sys.modules["torch"].seed()
     importlib.import_module("numpy.random").seed()
     run_cases(functions, names, folder, rank, library)

@@ -35,9 +35,10 @@ def load_cases(file):
     return {name: function for each in registries for name, function in each.functions.items()}
 
 
-def show_stacks_on_trouble():
+def show_stacks_on_trouble(folder, rank):
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR2)
+    # All ranks get the signal at once, and would mix their words in a shared file.
+    faulthandler.register(signal.SIGUSR2, os.open(Path(folder, f"stacks.{rank}"), os.O_WRONLY | os.O_CREAT))
 
 
 def run_cases(functions, names, folder, rank, library):
@@ -85,13 +86,14 @@ class _OnTheCpu(pickle.Pickler):
 
 
 def _run_spawned(file, folder, names, library, gpu_backend, **_):
-    show_stacks_on_trouble()
+    rank = int(os.environ.get("RANK", 0))
+    show_stacks_on_trouble(folder, rank)
     if library == "paceline":
         importlib.import_module("paceline").install()
     dist = importlib.import_module("torch.distributed")
     if gpu_backend:
         dist.Backend.default_device_backend_map["cuda"] = gpu_backend
-    run_cases(load_cases(file), names, folder, int(os.environ.get("RANK", 0)), library)
+    run_cases(load_cases(file), names, folder, rank, library)
 
 
 if __name__ == "__main__":

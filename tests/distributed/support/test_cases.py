@@ -77,7 +77,8 @@ def passes():
 
 def test_each_case_of_a_launch_gets_its_own_outcome(monkeypatch):
     monkeypatch.setattr(mixed, "timeout", 5)
-    with pytest.raises(pytest.fail.Exception, match=r"(?s)Stopped after 5 s.*line \d+ in hangs"):
+    stacks = "".join(rf".*Rank {rank} was at:.*line \d+ in hangs" for rank in range(2))
+    with pytest.raises(pytest.fail.Exception, match=f"(?s)Stopped after 5 s{stacks}"):
         mixed.results(hangs, 2)
     monkeypatch.undo()
     with pytest.raises(pytest.fail.Exception, match=r"(?s)Rank 1: .*AssertionError"):
